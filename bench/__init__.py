@@ -1,0 +1,1 @@
+"""Benchmarks: cases, contenders, a timer and reports."""

@@ -1,0 +1,1 @@
+"""`python -m nlm.bench.gpu`: tests, tile search and benchmarks in one visit to a GPU."""

@@ -1,0 +1,1 @@
+"""Kernels of the output head. `launchers` is the entry; importing this package loads no Triton."""

@@ -1,0 +1,140 @@
+"""From partial sums to a loss or to probabilities."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nlm.kernels.arithmetic import LOG2_E, log1p
+from nlm.kernels.head.exponentials import LOWEST, exponentials
+from nlm.kernels.head.operands import Head, Partials, Totals
+from nlm.kernels.head.scores import times_slope
+from nlm.kernels.runtime.launch import count_tiles, launch
+
+PARTIALS = tl.constexpr(512)  # read in one step
+SPAN = 4096  # stored values rescaled in one step
+
+
+@triton.jit
+def _merge(
+    shifts: tl.tensor, sums: tl.tensor, tiles: tl.tensor, coldness: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One token's highest and lowest shift, and its whole sum under the highest."""
+    lane = tl.arange(0, PARTIALS)
+    highs = tl.full((PARTIALS,), LOWEST, tl.float32)
+    lows = tl.full((PARTIALS,), float("inf"), tl.float32)
+    for start in range(0, tiles, PARTIALS):
+        inside = start + lane < tiles
+        shift = tl.load(shifts + start + lane, inside, LOWEST)
+        highs = tl.maximum(highs, shift)
+        lows = tl.where(inside, tl.minimum(lows, shift), lows)
+    highest = tl.max(highs, 0)
+    terms = tl.zeros((PARTIALS,), tl.float32)
+    for start in range(0, tiles, PARTIALS):
+        inside = start + lane < tiles
+        below = tl.load(shifts + start + lane, inside, LOWEST) - highest
+        terms += tl.load(sums + start + lane, inside, 0.0) * tl.exp2(below * (coldness * LOG2_E))
+    return highest, tl.min(lows, 0), tl.sum(terms, 0)
+
+
+@triton.jit
+def _span(
+    shifts: tl.tensor, start: tl.tensor, V: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """SPAN words from `start`, with one tile to a row, and the shift of each tile."""
+    tile = start // WIDTH + tl.arange(0, SPAN // WIDTH)[:, None]
+    return tile * WIDTH + tl.arange(0, WIDTH)[None, :], tl.load(shifts + tile, tile * WIDTH < V, 0.0)
+
+
+@triton.jit(do_not_specialize=["tiles", "offset"])
+def _combine(
+    shifts: tl.tensor, sums: tl.tensor, target: tl.tensor, target_score: tl.tensor,
+    stored: tl.tensor, losses: tl.tensor, row_shift: tl.tensor, row_others: tl.tensor,
+    row_total: tl.tensor, tiles: tl.tensor, V: tl.tensor, offset: tl.tensor,
+    stored_row: tl.tensor, coldness: tl.tensor, softcap: tl.tensor,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """loss = log(others + exp(target's logit - shift)) - (target's logit - shift).
+
+    A program owns one token. It reads the token's partials and writes one entry of `stored`. Only
+    where a tile left the usual shift, or an ignored token holds a NaN, does it pass over the row.
+    """
+    n = tl.program_id(0).to(tl.int64)
+    shifts += n * tiles
+    shift, lowest, others = _merge(shifts, sums + n * tiles, tiles, coldness)
+    word, score = tl.load(target + n), tl.load(target_score + n)
+    gap = (shift - score) * coldness
+    own = tl.exp2(-gap * LOG2_E)
+    tl.store(losses + n, tl.where(word < 0, 0.0, gap + log1p(others + (own - 1.0))))
+    tl.store(row_shift + n, shift)
+    tl.store(row_others + n, others)
+    tl.store(row_total + n, others + own)
+
+    if stored is not None:
+        stored += n * stored_row
+        column = word - offset
+        if tl.where(word < 0, others != others, lowest < shift):
+            for start in range(0, V, SPAN):
+                v, tile_shift = _span(shifts, start, V, WIDTH, SPAN)
+                values = tl.load(stored + v, v < V, 0.0).to(tl.float32)
+                values *= tl.exp2((tile_shift - shift) * (coldness * LOG2_E))
+                tl.store(stored + v, tl.where(word < 0, 0.0, values), v < V)
+            tl.debug_barrier()  # another thread may have just rewritten the target's entry
+        tl.store(stored + column, times_slope(-others, score, softcap), (column >= 0) & (column < V))
+
+
+def combine(
+    head: Head,
+    partials: Partials,
+    target: Tensor,
+    target_score: Tensor,
+    losses: Tensor,
+    totals: Totals,
+    stored: Tensor | None,
+) -> None:
+    """Fill `losses` and `totals`, and finish `stored` so that stored / total is dloss / dlogit."""
+    N, tiles = partials.sums.shape
+    launch(
+        _combine, (N,), target.device,
+        partials.shifts, partials.sums, target, target_score, stored, losses, *totals,
+        tiles, 0 if stored is None else stored.shape[1], head.offset,
+        0 if stored is None else stored.stride(0), head.coldness, head.softcap,
+        WIDTH=partials.width, SPAN=SPAN,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def _normalise(
+    out: tl.tensor, shifts: tl.tensor, sums: tl.tensor, tiles: tl.tensor, V: tl.tensor,
+    coldness: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, STEPS: tl.constexpr,
+    LOG: tl.constexpr,
+) -> None:  # fmt: skip
+    """Move each tile of `out` from its own maximum to the token's log-sum-exp, in place.
+
+    A program owns STEPS * SPAN words of one token. It merges that token's partials for itself,
+    which is cheaper than a launch in between.
+    """
+    n = tl.program_id(0).to(tl.int64)
+    out += n * V
+    shifts += n * tiles
+    shift, _, total = _merge(shifts, sums + n * tiles, tiles, coldness)
+    for step in tl.static_range(STEPS):
+        v, tile_shift = _span(shifts, (tl.program_id(1) * STEPS + step) * SPAN, V, WIDTH, SPAN)
+        values = tl.load(out + v, v < V, 0.0).to(tl.float32)
+        below = (tile_shift - shift) * coldness
+        if LOG:
+            values += below - tl.log(total)
+        else:
+            values *= tl.exp2(below * LOG2_E) / total
+        tl.store(out + v, values, v < V)
+
+
+def softmax(head: Head, out: Tensor, log: bool) -> None:
+    """Fill the contiguous `out` with probabilities, or with their logarithms."""
+    partials = exponentials(head, None, None, out, log)
+    N, V = out.shape
+    steps = 2
+    launch(
+        _normalise, (N, count_tiles(V, steps * SPAN)), out.device,
+        out, partials.shifts, partials.sums, partials.sums.shape[1], V, head.coldness,
+        WIDTH=partials.width, SPAN=SPAN, STEPS=steps, LOG=log, num_warps=8,
+    )  # fmt: skip

@@ -1,0 +1,113 @@
+"""The head's forward kernel: the logits' product, with the softmax statistics in its epilogue.
+
+The logits never reach memory. What does is their exponentials, in a form that is already the
+gradient of the loss up to one factor for each token, so backward is two plain products.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nlm.kernels.arithmetic import LOG2_E, indices
+from nlm.kernels.head import operands
+from nlm.kernels.head.operands import Head, Partials
+from nlm.kernels.head.scores import (
+    load_bias,
+    locate,
+    product_tile,
+    scores_of,
+    store_strip,
+    strips,
+    times_slope,
+    turns,
+)
+from nlm.kernels.head.tiling import launch_tiles, tile_for
+from nlm.kernels.runtime.launch import count_tiles
+
+HEADROOM = tl.constexpr(operands.HEADROOM)
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+
+
+@triton.jit(do_not_specialize=["N", "offset"])
+def _exponentials(
+    x: tl.tensor, w: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    N: tl.tensor, V: tl.tensor, width: tl.tensor, offset: tl.tensor,
+    x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
+    bias_step: tl.tensor, out_row: tl.tensor, coldness: tl.tensor, softcap: tl.tensor,
+    target: tl.tensor, target_score: tl.tensor, shifts: tl.tensor, sums: tl.tensor,
+    D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_D: tl.constexpr,
+    PARTS: tl.constexpr, PRECISION: tl.constexpr, LOADS: tl.constexpr, STORES: tl.constexpr,
+    PERSISTENT: tl.constexpr, QUICK: tl.constexpr, LOG: tl.constexpr,
+) -> None:  # fmt: skip
+    """E = exp((score - shift) * coldness), and its sum along each row of each tile.
+
+    A program owns BLOCK_N x BLOCK_V tiles. It reads X and W, and writes E (its logarithm with LOG,
+    nothing if `out` is None) and two floats for each row of the tile.
+
+    Without a target the shift is the tile's own row maximum. With one it is the target's score,
+    the same in every tile, unless the maximum is more than HEADROOM above that.
+    """
+    STRIP: tl.constexpr = BLOCK_V // PARTS
+    token_blocks, word_blocks = tl.cdiv(N, BLOCK_N), tl.cdiv(V, BLOCK_V)
+    for turn in tl.range(turns(token_blocks * word_blocks, PERSISTENT), flatten=PERSISTENT):
+        token_block, word_block = locate(turn, token_blocks, word_blocks)
+        n0, v0 = token_block * BLOCK_N, word_block * BLOCK_V
+        product = product_tile(
+            x, w, n0, v0, N, V, x_row, x_step, w_row, w_step,
+            D, BLOCK_N, BLOCK_V, BLOCK_D, PRECISION, LOADS,
+        )  # fmt: skip
+        n, v = indices(n0, BLOCK_N), indices(v0, BLOCK_V)
+        biased = strips(product + load_bias(bias, bias_step, v, v < V)[None, :], PARTS)
+        if target is not None:
+            column = (tl.load(target + n, n < N, -1) - offset - v0).to(tl.int32)[:, None]
+
+        scores = ()
+        highest = tl.full((BLOCK_N,), LOWEST, tl.float32)
+        for part in tl.static_range(PARTS):
+            score = scores_of(biased[part], V - v0 - part * STRIP, softcap, QUICK)
+            if target is not None:
+                hit = tl.arange(0, STRIP)[None, :] == column - part * STRIP
+                score = tl.where(hit, -float("inf"), score)
+            highest = tl.maximum(highest, tl.max(score, 1))
+            scores += (score,)
+
+        shift = highest
+        if target is not None:
+            usual = tl.maximum(tl.load(target_score + n, n < N, 0.0), LOWEST)
+            shift = tl.where((highest - usual) * coldness > HEADROOM, highest, usual)
+
+        total = tl.zeros((BLOCK_N,), tl.float32)
+        for part in tl.static_range(PARTS):
+            below = scores[part] - shift[:, None]
+            values = tl.exp2(below * (coldness * LOG2_E))
+            total += tl.sum(values, 1)
+            if out is not None:
+                if LOG:
+                    values = below * coldness
+                elif target is not None:
+                    values = times_slope(values, scores[part], softcap)
+                store_strip(out, values, n0, v0 + part * STRIP, N, width, out_row, STORES)
+
+        tl.store(shifts + n * word_blocks + word_block, shift, n < N)
+        tl.store(sums + n * word_blocks + word_block, total, n < N)
+
+
+def exponentials(
+    head: Head,
+    target: Tensor | None,
+    target_score: Tensor | None,
+    out: Tensor | None,
+    log: bool = False,
+) -> Partials:
+    """Sum each token's exponentials by vocabulary tile, and store them in `out` if it is given.
+
+    With a target, what is stored is multiplied by the cap's slope, and is zero at the target and in
+    any padding of `out`. A negative target marks an ignored token.
+    """
+    tile = tile_for(head)
+    shape = (len(head.x), count_tiles(len(head.weight), tile.columns))
+    shifts = torch.empty(shape, dtype=torch.float32, device=head.x.device)
+    sums = torch.empty(shape, dtype=torch.float32, device=head.x.device)
+    launch_tiles(_exponentials, head, tile, out, target, target_score, shifts, sums, LOG=log)
+    return Partials(shifts, sums, tile.columns)

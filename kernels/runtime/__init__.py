@@ -1,0 +1,1 @@
+"""Device facts, tile choice, launching, interpreter repairs and offline compilation."""

@@ -1,0 +1,95 @@
+"""Compile kernels for a chip that is not present, and read what the compiler made.
+
+Real launchers are called on meta tensors, so what is inspected is what would run. The process
+must not be one that interprets: TRITON_INTERPRET decides, at import, what `triton.jit` builds.
+"""
+
+import functools
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from nlm.kernels.runtime.chips import Chip, simulate
+from nlm.kernels.runtime.launch import INTERPRETED, collectors
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    shared_memory: int
+    registers: int  # for each thread
+    spilled: int  # bytes of stack for each thread
+    assembly: str  # PTX, or AMDGCN
+    machine_code: bytes
+
+
+class _AbsentDriver:
+    """As much of a Triton driver as compilation needs."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+
+    def get_current_target(self) -> Any:
+        if self.chip.is_amd:
+            return GPUTarget("hip", self.chip.arch, 64)
+        return GPUTarget("cuda", int(self.chip.arch.removeprefix("sm_")), 32)
+
+    def get_current_device(self) -> str:
+        # Triton keys its compiled kernels by device, so each chip needs an identity of its own.
+        return self.chip.arch
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+
+@contextmanager
+def compiling_for(chip: Chip) -> Iterator[list[Compiled]]:
+    """Compile every kernel launched inside on meta tensors. Yields the list that collects them."""
+    if INTERPRETED:
+        raise RuntimeError("kernels cannot be compiled in a process with TRITON_INTERPRET=1")
+    compiled: list[Compiled] = []
+    collectors.append(lambda kernel: compiled.append(_inspect(kernel)))
+    try:
+        with simulate(chip), mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(chip)):
+            yield compiled
+    finally:
+        collectors.pop()
+
+
+@functools.cache
+def _inspect(kernel: Any) -> Compiled:
+    if "ptx" in kernel.asm:
+        assembly, code = kernel.asm["ptx"], kernel.asm["cubin"]
+        usage = _dump(code, "-res-usage")
+        registers, spilled = _number(r"REG:", usage), _number(r"STACK:", usage)
+    else:
+        assembly, code = kernel.asm["amdgcn"], kernel.asm["hsaco"]
+        registers = _number(r"\.vgpr_count:", assembly)
+        spilled = _number(r"\.private_segment_fixed_size:", assembly)
+    return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, assembly, code)
+
+
+def disassemble(kernel: Compiled) -> str:
+    """The SASS of a kernel compiled for an NVIDIA chip."""
+    return _dump(kernel.machine_code, "-sass")
+
+
+def _dump(cubin: bytes, flag: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, str(path)]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def _number(label: str, text: str) -> int:
+    return int(re.findall(label + r"\s*(\d+)", text)[0])

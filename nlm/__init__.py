@@ -1,0 +1,12 @@
+"""Fast output and recurrent layers for neural language models.
+
+What `__all__` lists, here and in `nlm.functional`, is public. Everything else may change.
+"""
+
+from nlm import functional
+from nlm.functional.backends import backend
+from nlm.layers.cells import RNNCell
+from nlm.layers.head import LinearSoftmax
+
+__version__ = "0.1.0"
+__all__ = ["LinearSoftmax", "RNNCell", "backend", "functional"]

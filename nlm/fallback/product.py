@@ -1,0 +1,53 @@
+"""A matrix product that accumulates in at least float32 on every device."""
+
+import torch
+from torch import Tensor
+
+SIDE = 512  # of the pieces that are widened at a time
+WIDENING_BYTES = 4 * SIDE * SIDE * 4
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums are kept in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def spans(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def multiplies_natively(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the device's own product of `dtype` can give a wide result.
+
+    A CPU's cannot, and its bfloat16 result is too coarse for logits far from zero.
+    """
+    if dtype == wide(dtype) or device.type == "meta":
+        return True
+    if device.type != "cuda":
+        return False
+    if dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_properties(device).major >= 8
+
+
+def product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> None:
+    """out = a @ b, or out += a @ b. Only a wide `out` may accumulate."""
+    mixed = a.dtype != b.dtype or out.itemsize < a.itemsize
+    if mixed or not multiplies_natively(a.dtype, a.device):
+        _widened_product(a, b, out, accumulate)
+    elif out.dtype == a.dtype:
+        out.addmm_(a, b, beta=int(accumulate))
+    elif accumulate:
+        torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+    else:
+        torch.mm(a, b, out_dtype=out.dtype, out=out)
+
+
+def _widened_product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+    for rows in spans(out.shape[0], SIDE):
+        for columns in spans(out.shape[1], SIDE):
+            piece = out[rows, columns]
+            total = piece.float() if accumulate else torch.zeros_like(piece, dtype=torch.float32)
+            for depth in spans(a.shape[1], SIDE):
+                total.addmm_(a[rows, depth].float(), b[depth, columns].float())
+            piece.copy_(total)

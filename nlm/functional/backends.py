@@ -1,0 +1,80 @@
+"""The choice between the Triton kernels and the PyTorch fallback."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+NAMES = ("auto", "triton", "torch")
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+AMD_CHIPS = ("gfx942",)
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+class _Setting:
+    """Process-wide: the autograd thread would miss a thread-local, and a ContextVar breaks
+    `torch.compile(fullgraph=True)`."""
+
+    name = os.environ.get("NLM_BACKEND") or "auto"
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run every nlm op inside the block, on any thread, on one backend.
+
+    "auto" takes the kernels where they are supported, "torch" takes the fallback, and "triton"
+    runs the kernels or raises. A backward pass uses the backend of its forward pass.
+
+    >>> import nlm, torch
+    >>> with nlm.backend("torch"):
+    ...     nlm.RNNCell(3, 5)(torch.ones(2, 3)).shape
+    torch.Size([2, 5])
+    """
+    if name not in NAMES:
+        raise ValueError(f"backend is {name!r}, and must be one of {NAMES}")
+    previous, _Setting.name = _Setting.name, name
+    try:
+        yield
+    finally:
+        _Setting.name = previous
+
+
+def takes_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    name = _Setting.name
+    if name not in NAMES:
+        raise ValueError(f"NLM_BACKEND is {name!r}, and must be one of {NAMES}")
+    if name == "torch":
+        return False
+    if name == "auto":
+        return HAS_TRITON and dtype in KERNEL_DTYPES and _supported(device)
+    if not HAS_TRITON:
+        raise RuntimeError('the "triton" backend needs Triton, which is not installed')
+    if dtype not in KERNEL_DTYPES:
+        raise TypeError(f'the "triton" backend got {dtype}, and needs one of {KERNEL_DTYPES}')
+    interpreted = device.type == "cpu" and _interpreting()
+    if not (_supported(device) or interpreted or device.type == "meta"):
+        raise RuntimeError(
+            f'the "triton" backend got tensors on {device}, and needs an NVIDIA GPU of sm_80 or '
+            f"later, an AMD GPU in {AMD_CHIPS}, or CPU tensors with TRITON_INTERPRET=1"
+        )
+    return True
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    """The backend that ops on such tensors take, in words."""
+    if not takes_kernels(device, dtype):
+        return "torch"
+    return "triton, interpreted" if _interpreting() else "triton"
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
+
+
+def _supported(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.gcnArchName.startswith(AMD_CHIPS) if torch.version.hip else gpu.major >= 8

@@ -1,0 +1,1 @@
+"""The output head: softmax, log-softmax and cross-entropy, fused with the product."""

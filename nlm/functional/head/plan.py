@@ -1,0 +1,230 @@
+"""The fastest way through the N x V logits that stays within a memory budget.
+
+Byte counts are upper bounds on what the launchers and `gradients.sweep` allocate, and tests hold
+them to measured peaks. Times are a model, in units of one N x D x V product.
+"""
+
+import enum
+import functools
+from typing import NamedTuple
+
+import torch
+
+from nlm.fallback.head import TILE
+from nlm.fallback.product import WIDENING_BYTES, multiplies_natively, wide
+from nlm.kernels.head.operands import ROW_ALIGNMENT, Head, aligned
+
+MIB = 2**20
+GPU_CAP = 5120 * MIB  # and at most a quarter of the device
+CPU_CAP = 256 * MIB
+CPU_BLOCK = 32 * MIB  # a CPU gains nothing from larger blocks, and pays for their fresh pages
+FOLD_ALIGNMENT = 8
+
+
+class Plan(enum.Enum):
+    EVALUATE = "no gradient: one product"
+    KEEP = "keep the exponentials for backward: three products"
+    CHUNKS = "take the gradients in forward, a chunk of tokens at a time: three products"
+    RECOMPUTE = "recompute the logits in backward, a block at a time: four or five products"
+
+
+class Wanted(NamedTuple):
+    x: bool
+    weight: bool
+    bias: bool
+
+
+class Blocks(NamedTuple):
+    rows: int
+    columns: int
+    together: bool = True  # False takes dX and dW in two sweeps, and needs no N x D sum
+
+
+class Work(NamedTuple):
+    """All that the plan depends on."""
+
+    N: int
+    D: int
+    V: int
+    dtype: torch.dtype
+    device: torch.device
+    kernels: bool
+    softcap: bool
+    wanted: Wanted
+    budget: int | None
+    softmax: bool = False  # the op returns probabilities, not a loss
+
+    @property
+    def sum_size(self) -> int:
+        return wide(self.dtype).itemsize
+
+    @property
+    def narrow(self) -> bool:
+        return self.dtype != wide(self.dtype)
+
+    @property
+    def on_gpu(self) -> bool:
+        """Meta tensors are planned as on a large GPU, which is what offline compilation needs."""
+        return self.device.type in ("cuda", "meta")
+
+    @property
+    def block_dtype(self) -> torch.dtype:
+        """The dtype of stored exponentials and gradients of logits."""
+        half_gpu = self.dtype == torch.float16 and self.on_gpu
+        return self.dtype if self.kernels or half_gpu else wide(self.dtype)
+
+    @property
+    def balance(self) -> int:
+        """The rows at which a product takes as long as adding its result to a wide sum."""
+        return 1024 if self.on_gpu and self.narrow else 128
+
+    def limit(self) -> int:
+        if self.budget is not None:
+            return self.budget
+        cap = GPU_CAP if self.on_gpu else CPU_CAP
+        if self.device.type == "cuda":
+            cap = min(cap, torch.cuda.get_device_properties(self.device).total_memory // 4)
+        return cap + self._per_token() * self.N
+
+    def _per_token(self) -> int:
+        return 16 * self.sum_size
+
+    def _fixed(self) -> int:
+        native = self.block_dtype == self.dtype and multiplies_natively(self.dtype, self.device)
+        widening = 0 if native else WIDENING_BYTES
+        # A wide bias or its gradient, and a GPU allocator's rounding of each large block.
+        rounding = 8 * MIB if self.on_gpu else 0
+        return self._per_token() * self.N + widening + 2 * self.sum_size * self.V + rounding
+
+    def forward_row(self) -> int:
+        """Bytes for each token of a chunk that is scored and not stored."""
+        if self.kernels:
+            return 8 * (self.V // ROW_ALIGNMENT + 1)
+        if self.softmax:
+            return 2 * self.sum_size * self.V
+        return self.sum_size * (TILE + 3 * (self.V // TILE + 1) + 3 * self.D + 32)
+
+    def sweep_bytes(self, rows: int, columns: int, slices: bool, chunks: bool) -> int:
+        """The peak of a sweep whose blocks are one of several `slices` of words or `chunks`."""
+        size, block_size = self.sum_size, self.block_dtype.itemsize
+        # The slope and the products under it, and the fallback's wide copies.
+        spares = self.softcap * (self.softmax + (not self.kernels))
+        spares += (not self.kernels) and (self.softmax or block_size < size) and self.narrow
+        row = aligned(columns) * (block_size + spares * size)
+        if not self.softmax:
+            row += self.forward_row()
+        total = self._fixed()
+        if self.wanted.x and self.narrow:
+            total += size * self.D * (self.N if slices else rows)
+        if self.wanted.weight or self.wanted.bias:
+            width = aligned(self.D * self.wanted.weight + self.wanted.bias, FOLD_ALIGNMENT)
+            row += block_size * width
+            if self.narrow and (chunks or self.wanted.bias):
+                total += size * width * columns
+        return total + rows * row
+
+
+def work_of(
+    head: Head, kernels: bool, wanted: list[bool], budget: int | None, softmax: bool = False
+) -> Work:
+    (N, D), V = head.x.shape, head.weight.shape[0]
+    x, capped = head.x, head.softcap is not None
+    return Work(N, D, V, x.dtype, x.device, kernels, capped, Wanted(*wanted), budget, softmax)
+
+
+def choose_plan(work: Work, scalar: bool, held: int) -> Plan:
+    """The plan for a loss. `held` is what gradients taken in forward cost beyond themselves.
+
+    Each step is one comparison, so symbolic sizes add only a few guards.
+    """
+    if not any(work.wanted):
+        return Plan.EVALUATE
+    # float16 has too little range for the exponentials, or for gradients without their loss scale.
+    if work.dtype == torch.float16:
+        return Plan.RECOMPUTE
+    limit = work.limit()
+    keeps = work.sweep_bytes(work.N, work.V, slices=False, chunks=False) <= limit
+    if keeps and not (scalar and _exceeds_cpu_block(work)):
+        return Plan.KEEP
+    if scalar and work.sweep_bytes(work.balance, work.V, slices=False, chunks=True) + held <= limit:
+        return Plan.CHUNKS
+    return Plan.KEEP if keeps else Plan.RECOMPUTE
+
+
+def _exceeds_cpu_block(work: Work) -> bool:
+    if work.device.type != "cpu" or work.kernels:
+        return False
+    return work.N > 2 * work.balance and work.N * work.V * work.sum_size > CPU_BLOCK
+
+
+def _even_rows(work: Work, most: int, row_bytes: int) -> int:
+    """At most `most` rows, in whole tiles, such that the last chunk is about as long as the rest."""
+    if work.device.type == "cpu":
+        most = min(most, max(2 * work.balance, CPU_BLOCK // row_bytes))
+    if most >= work.N:
+        return max(work.N, 1)
+    step = 128 if most >= 128 else 1
+    chunks = -(-work.N // (most // step * step))
+    return aligned(-(-work.N // chunks), step)
+
+
+def forward_rows(work: Work) -> int:
+    """Tokens to score at a time when nothing is stored."""
+    row = max(work.forward_row(), 1)
+    most = (work.limit() - work._fixed()) // row
+    if most < 1:
+        raise _too_small(work, work._fixed() + row)
+    return _even_rows(work, most, row)
+
+
+def chunk_rows(work: Work, held: int) -> int:
+    """Tokens in a chunk of Plan.CHUNKS."""
+    base = work.sweep_bytes(0, work.V, slices=False, chunks=True)
+    row = work.sweep_bytes(1, work.V, slices=False, chunks=True) - base
+    return _even_rows(work, (work.limit() - held - base) // row, row)
+
+
+@functools.lru_cache(maxsize=256)
+def sweep_blocks(work: Work) -> Blocks:
+    """The blocks in which a backward pass makes the gradient of the logits."""
+    limit = work.limit()
+    options = [
+        Blocks(rows, columns, together)
+        for together in (True, False)
+        for rows in _cuts(work.N, 128)
+        for columns in _cuts(work.V, ROW_ALIGNMENT)
+    ]
+    fitting = [blocks for blocks in options if _bytes(work, blocks) <= limit]
+    if not fitting:
+        raise _too_small(work, min(_bytes(work, blocks) for blocks in options))
+    return min(fitting, key=lambda blocks: _modelled_time(work, blocks))
+
+
+def _cuts(size: int, step: int) -> list[int]:
+    """Lengths that cut `size` into 1, 2, 3, 4, 6, 8, 12, ... nearly equal multiples of `step`."""
+    counts = [factor << power for power in range(size.bit_length()) for factor in (1, 3)]
+    lengths = {min(size, aligned(-(-size // count), step)) for count in counts}
+    return sorted(lengths, reverse=True) or [1]
+
+
+def _bytes(work: Work, blocks: Blocks) -> int:
+    slices = blocks.together and blocks.columns < work.V
+    return work.sweep_bytes(blocks.rows, blocks.columns, slices, blocks.rows < work.N)
+
+
+def _modelled_time(work: Work, blocks: Blocks) -> float:
+    N, D, V = max(work.N, 1), max(work.D, 1), max(work.V, 1)
+    chunks, slices = -(-N // blocks.rows), -(-V // blocks.columns)
+    # Each further chunk adds to dW again. Each further slice adds to dX and scales X again.
+    sums = work.balance * ((chunks - 1) / N + 1.5 * (slices - 1) / V)
+    # A block's launches take as long as this many multiplications.
+    launches = chunks * slices * (3e10 if work.on_gpu else 1e7) / (N * D * V)
+    oversize = work.device.type == "cpu" and blocks.rows * blocks.columns * 4 > CPU_BLOCK
+    return (1 if blocks.together else 2) * (1 + launches) + sums + 0.25 * oversize
+
+
+def _too_small(work: Work, needed: int) -> ValueError:
+    return ValueError(
+        f"memory_budget is {work.limit():,} bytes, and needs at least {needed:,} for "
+        f"{work.N:,} tokens, {work.D:,} features and {work.V:,} words"
+    )

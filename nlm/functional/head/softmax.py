@@ -1,0 +1,162 @@
+"""Softmax and log-softmax of a linear layer's logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlm.fallback.product import product, spans, wide
+from nlm.functional.backends import takes_kernels
+from nlm.functional.head.arguments import WAY_OUT, budget_in_bytes, launchers, operands, positive
+from nlm.functional.head.gradients import block_maker, empty_gradients, take_gradients
+from nlm.functional.head.plan import forward_rows, sweep_blocks, work_of
+from nlm.functional.wiring import opaque, refuse_double_backward, spread, wants_gradient
+from nlm.kernels.head.operands import Head
+
+
+def linear_softmax(
+    input: Tensor,
+    linear_weight: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    memory_budget: int | str | None = None,
+) -> Tensor:
+    """Probabilities over the vocabulary: softmax(logits), where
+
+        logits = softcap * tanh((input @ linear_weight.T + linear_bias) / softcap) / temperature
+
+    and a `softcap` of None leaves the tanh out. `input` is (..., D), `linear_weight` (V, D) and
+    `linear_bias` (V,). The result is (..., V), in the operands' dtype or autocast's.
+    `memory_budget` bounds the working memory, in bytes or as a size such as "512MiB".
+
+    >>> linear_softmax(torch.ones(2), torch.ones(4, 2))
+    tensor([0.2500, 0.2500, 0.2500, 0.2500])
+    """
+    return _apply(input, linear_weight, linear_bias, temperature, softcap, memory_budget, False)
+
+
+def linear_log_softmax(
+    input: Tensor,
+    linear_weight: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    memory_budget: int | str | None = None,
+) -> Tensor:
+    """The logarithm of `linear_softmax`, with the same arguments, shapes and dtypes.
+
+    >>> linear_log_softmax(torch.ones(2), torch.ones(2, 2))
+    tensor([-0.6931, -0.6931])
+    """
+    return _apply(input, linear_weight, linear_bias, temperature, softcap, memory_budget, True)
+
+
+def _apply(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+    memory_budget: int | str | None,
+    log: bool,
+) -> Tensor:
+    name = "linear_log_softmax" if log else "linear_softmax"
+    x, weight, bias = operands(name, input, linear_weight, linear_bias)
+    output = _Softmax.apply(
+        x,
+        weight,
+        bias,
+        positive("temperature", temperature),
+        None if softcap is None else positive("softcap", softcap),
+        log,
+        takes_kernels(x.device, x.dtype),
+        [wants_gradient(x), wants_gradient(weight), wants_gradient(bias)],
+        budget_in_bytes(memory_budget),
+    )
+    return output.view(*input.shape[:-1], weight.shape[0])
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        temperature: float,
+        softcap: float | None,
+        log: bool,
+        kernels: bool,
+        wanted: list[bool],
+        budget: int | None,
+    ) -> Tensor:
+        ctx.options = (temperature, softcap, log, kernels, wanted, budget)
+        output = softmax_forward(x, weight, bias, *ctx.options)
+        ctx.save_for_backward(x, weight, bias, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("linear_log_softmax" if ctx.options[2] else "linear_softmax", WAY_OUT)
+        x, weight, bias, output = ctx.saved_tensors
+        gradients = softmax_backward(x, weight, bias, *ctx.options, output, upstream)
+        return *spread(gradients, ctx.options[4]), *[None] * 6
+
+
+@opaque(lambda x, weight, *rest: x.new_empty(x.shape[0], weight.shape[0]))
+def softmax_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+    log: bool,
+    kernels: bool,
+    wanted: list[bool],
+    budget: int | None,
+) -> Tensor:
+    head = Head(x, weight, bias, temperature, softcap)
+    work = work_of(head, kernels, wanted, budget, softmax=True)
+    if any(wanted):
+        sweep_blocks(work)  # a budget too small for backward is refused now, not then
+    output = torch.empty((work.N, work.V), dtype=x.dtype, device=x.device)
+    for rows in spans(work.N if work.V else 0, forward_rows(work)):
+        launchers(kernels).softmax(head.tokens(rows), output[rows], log)
+    return output
+
+
+@opaque(lambda x, w, b, t, cap, _, __, wanted, *rest: empty_gradients(Head(x, w, b, t, cap), wanted))
+def softmax_backward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+    log: bool,
+    kernels: bool,
+    wanted: list[bool],
+    budget: int | None,
+    output: Tensor,
+    upstream: Tensor,
+) -> list[Tensor]:
+    head = Head(x, weight, bias, temperature, softcap)
+    work, run = work_of(head, kernels, wanted, budget, softmax=True), launchers(kernels)
+    totals = torch.empty(work.N, dtype=wide(x.dtype), device=x.device)
+    for rows in spans(work.N, forward_rows(work)):
+        totals[rows] = run.upstream_totals(output[rows], upstream[rows], log)
+    blocks = sweep_blocks(work)
+    block, ones = block_maker(work, blocks), torch.ones_like(totals)
+
+    def source(rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
+        out, part = block(rows, columns), head.tokens(rows).words(columns)
+        y, g, products = output[rows, columns], upstream[rows, columns], None
+        if softcap is not None:  # the rounded output says too little about the cap's slope
+            products = torch.empty(y.shape, dtype=totals.dtype, device=x.device)
+            product(part.x, part.weight.T, products)
+        run.softmax_gradient(part, y, g, totals[rows], products, out, log)
+        return out, ones[rows]
+
+    return take_gradients(head, work, blocks, source)

@@ -1,0 +1,75 @@
+"""How an op joins autograd, autocast and `torch.compile`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def traced() -> bool:
+    """Whether something is recording ops, and would miss a kernel that is launched directly."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def opaque(fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function one op, `torch.ops.nlm.<name>`, to tracers. `fake` gives its results' shapes.
+
+    Eager calls skip the dispatcher, which costs as much as a whole small step. The function's
+    first argument is a tensor, and autocast is off inside.
+    """
+
+    def register(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def body(*args: Any, **kwargs: Any) -> R:
+            if autocast_dtype(args[0].device) is None:
+                return function(*args, **kwargs)
+            with torch.autocast(args[0].device.type, enabled=False):
+                return function(*args, **kwargs)
+
+        op = torch.library.custom_op(f"nlm::{function.__name__}", body, mutates_args=())
+        op.register_fake(fake)
+
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return op(*args, **kwargs) if traced() else body(*args, **kwargs)
+
+        return call
+
+    return register
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    active = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if active else None
+
+
+def wants_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def refuse_transforms(op: str, way_out: str) -> None:
+    """Forward-mode AD through an opaque op would give zeros, not an error."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise RuntimeError(f"{op} does not support torch.func or forward-mode AD; {way_out}")
+
+
+def refuse_double_backward(op: str, way_out: str) -> None:
+    """Call first in a backward. `once_differentiable` would let a gradient penalty pass, wrong."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{op} does not support double backward (create_graph=True); {way_out}")
+
+
+def graph_is_spent() -> bool:
+    """Whether the running backward is its graph's last, so that it may overwrite what it saved."""
+    return not traced() and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def spread(values: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+    """An op returns only the gradients that are wanted. Put None back for the others."""
+    return [values[sum(wanted[:place])] if want else None for place, want in enumerate(wanted)]

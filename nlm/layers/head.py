@@ -1,0 +1,84 @@
+"""The output layer."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from nlm import functional as F
+from nlm.functional.head.arguments import budget_in_bytes, positive
+
+
+class LinearSoftmax(nn.Module):
+    """A linear layer fused with its softmax. It has `nn.Linear`'s state dict and initialisation.
+
+    `head(x)` gives probabilities, (..., V) for an `x` of (..., D). `head(x, target)` gives the
+    cross-entropy. See `linear_softmax` and `linear_cross_entropy` for the options.
+
+    It is no subclass of `nn.Linear`, because a tool that wraps one would take it to give logits.
+
+    >>> head, x = LinearSoftmax(16, 1000), torch.randn(2, 5, 16)
+    >>> head(x).shape, head(x, torch.randint(1000, (2, 5))).shape
+    (torch.Size([2, 5, 1000]), torch.Size([]))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        vocab_size: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        softcap: float | None = None,
+        memory_budget: int | str | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.vocab_size = in_features, vocab_size
+        self.softcap = None if softcap is None else positive("softcap", softcap)
+        self.memory_budget = budget_in_bytes(memory_budget)
+        self.weight = nn.Parameter(torch.empty(vocab_size, in_features, device=device, dtype=dtype))
+        biases = nn.Parameter(torch.empty(vocab_size, device=device, dtype=dtype)) if bias else None
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", biases)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+        if self.bias is not None:
+            bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor | None = None,
+        *,
+        reduction: str = "mean",
+        ignore_index: int | None = None,
+        temperature: float = 1.0,
+    ) -> Tensor:
+        if target is None:
+            return F.linear_softmax(
+                input,
+                self.weight,
+                linear_bias=self.bias,
+                temperature=temperature,
+                softcap=self.softcap,
+                memory_budget=self.memory_budget,
+            )
+        return F.linear_cross_entropy(
+            input,
+            self.weight,
+            target,
+            linear_bias=self.bias,
+            reduction=reduction,
+            ignore_index=ignore_index,
+            temperature=temperature,
+            softcap=self.softcap,
+            memory_budget=self.memory_budget,
+        )
+
+    def extra_repr(self) -> str:
+        text = f"{self.in_features}, {self.vocab_size}, bias={self.bias is not None}"
+        return text if self.softcap is None else f"{text}, softcap={self.softcap}"

@@ -1,0 +1,77 @@
+import os
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+import nlm
+from nlm.functional.backends import HAS_TRITON
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+collect_ignore = [] if HAS_TRITON else ["kernels", "bench/test_gpu_command.py"]
+
+ROUTES = {
+    "fallback": ("torch", "cpu"),
+    "kernels": ("triton", "cuda" if GPU else "cpu"),
+    **({"gpu-fallback": ("torch", "cuda")} if GPU else {}),
+}
+
+
+@dataclass
+class Route:
+    kernels: bool
+    device: str
+    launched: list[str] = field(default_factory=list)  # the kernels that ran, in order
+
+
+def take_route(name, monkeypatch):
+    backend, device = ROUTES[name]
+    route = Route(backend == "triton", device)
+    if route.kernels:
+        if not HAS_TRITON:
+            pytest.skip("Triton is not installed")
+        watch_kernels(route, monkeypatch)
+    torch.manual_seed(0)
+    with nlm.backend(backend):
+        yield route
+
+
+def watch_kernels(route, monkeypatch):
+    """Record every launch, and make the fallback fail if it is reached."""
+    from nlm.fallback import head, recurrent
+    from nlm.kernels.head import exponentials, launchers
+
+    kind = type(exponentials._exponentials)
+    plain_run = kind.run
+
+    def run(self, *args, **options):
+        route.launched.append(self.fn.__name__)
+        return plain_run(self, *args, **options)
+
+    def forbidden(*args, **options):
+        pytest.fail("the fallback ran in a test of the kernels")
+
+    monkeypatch.setattr(kind, "run", run)
+    monkeypatch.setattr(recurrent, "elman_step", forbidden)
+    for name in launchers.__all__:
+        monkeypatch.setattr(head, name, forbidden)
+
+
+@pytest.fixture(params=ROUTES)
+def route(request, monkeypatch):
+    """Runs a test on the fallback and on the kernels: on a GPU if there is one, else interpreted."""
+    yield from take_route(request.param, monkeypatch)
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    yield from take_route("kernels", monkeypatch)
+
+
+@pytest.fixture
+def fallback(monkeypatch):
+    yield from take_route("fallback", monkeypatch)

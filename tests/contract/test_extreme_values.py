@@ -1,0 +1,135 @@
+"""Logits of any magnitude or offset, banned words, and NaNs."""
+
+import pytest
+import torch
+
+from nlm.reference import exact
+from tests.contract.checks import check, leaves, run
+from tests.contract.ops import HEADS, LOSSES, OPS, each, each_dtype
+
+SIZE = (11, 24, 300)  # several vocabulary tiles
+
+
+@each(HEADS)
+@each_dtype("float32", "bfloat16")
+@pytest.mark.parametrize("offset", [-1000.0, 200.0])
+def test_a_common_offset(op, route, dtype, offset):
+    tensors = op.tensors(route, dtype, SIZE)
+    tensors["linear_bias"] += offset
+    check(op, route, tensors)
+
+
+@each(HEADS)
+@each_dtype()
+def test_targets_far_below_the_maximum(op, route, dtype):
+    """Gaps on both sides of the headroom, and past where a float32 exponential overflows."""
+    tensors = op.tensors(route, dtype, SIZE, spread=1.0)
+    tensors["input"] *= torch.linspace(1, 60, SIZE[0]).to(tensors["input"])[:, None]
+    check(op, route, tensors)
+
+
+@each(HEADS)
+def test_huge_logits_give_one_hot_probabilities(op, route):
+    tensors = op.tensors(route, size=SIZE, spread=1e15)
+    with op.planning():
+        results = run(op.given(temperature=0.7).formula(), leaves(tensors))
+    wanted = op.given(temperature=0.7).formula(exact)(**tensors)
+    assert (results["output"] - wanted).norm() <= 1e-5 * wanted.norm()
+    assert all(result.isfinite().all() for result in results.values())
+
+
+@each(LOSSES)
+@each_dtype("float32", "bfloat16")
+def test_confident_tokens_keep_their_small_loss(op, route, dtype):
+    """PyTorch's loss here is exactly 0, so its error allows anything. Ours is held to 1%."""
+    tensors = op.tensors(route, dtype, SIZE, spread=1.0)
+    tensors["target"][:] = 260
+    tensors["linear_bias"][260] = 40
+    results = check(op, route, tensors)
+    for name, wanted in run(op.formula(exact), leaves(tensors, dtype=torch.float64)).items():
+        assert 0 < wanted.norm() < 1e-10
+        assert (results[name] - wanted).norm() < 0.01 * wanted.norm()
+
+
+@each(HEADS)
+@each_dtype()
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_banned_words(op, route, dtype, softcap):
+    tensors = op.tensors(route, dtype, SIZE)
+    tensors["linear_bias"][:260] = -torch.inf  # whole tiles, and part of one
+    if "target" in tensors:
+        tensors["target"] = torch.randint_like(tensors["target"], 260, 300)
+    check(op.given(softcap=softcap), route, tensors)
+
+
+@each(HEADS)
+def test_words_banned_by_the_lowest_float(op, route):
+    tensors = op.tensors(route, size=SIZE)
+    tensors["linear_bias"][:260] = torch.finfo(torch.float32).min
+    if "target" in tensors:
+        tensors["target"] = torch.randint_like(tensors["target"], 260, 300)
+    with op.planning():
+        lowest = run(op.formula(), leaves(tensors))
+    tensors["linear_bias"][:260] = -torch.inf
+    for name, wanted in check(op, route, tensors).items():
+        torch.testing.assert_close(lowest[name][wanted.isfinite()], wanted[wanted.isfinite()])
+
+
+@each(LOSSES)
+def test_a_banned_target_has_infinite_loss_and_finite_gradients(op, route):
+    tensors = op.tensors(route, size=SIZE)
+    tensors["linear_bias"][tensors["target"][0]] = -torch.inf
+    results = check(op, route, tensors)
+    assert results.pop("output") == torch.inf
+    assert all(gradient.isfinite().all() for gradient in results.values())
+
+
+@each(HEADS)
+def test_every_word_banned_is_nan_as_in_pytorch(op, route):
+    tensors = op.tensors(route, size=(3, 8, 70))
+    tensors["linear_bias"][:] = -torch.inf
+    assert op.formula()(**tensors).isnan().all()
+
+
+@each(HEADS)
+@each_dtype()
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0.3}, {"softcap": 30.0}, {"softcap": 2.0, "temperature": 1.7}],
+    ids=["cold", "capped", "both"],
+)
+def test_temperature_and_softcap(op, route, dtype, options):
+    check(op.given(**options), route, op.tensors(route, dtype, spread=8.0))
+
+
+@each(HEADS)
+@each_dtype("float32", "float16")
+def test_a_cap_far_above_the_logits(op, route, dtype):
+    check(op.given(softcap=1e6), route, op.tensors(route, dtype, spread=0.1))
+
+
+@each(OPS)
+@each_dtype("float32", "bfloat16")
+def test_a_nan_stays_in_its_row(op, route, dtype):
+    tensors = op.tensors(route, dtype)
+    clean = check(op, route, tensors)
+    tensors["input"][2, 5] = torch.nan
+    with op.planning():
+        results = run(op.formula(), leaves(tensors))
+    rest = torch.arange(len(tensors["input"])) != 2
+    assert torch.equal(results["input"][rest], clean["input"][rest])
+    if results["output"].dim():
+        assert results["output"][2].isnan().all()
+        assert torch.equal(results["output"][rest], clean["output"][rest])
+    else:
+        assert results["output"].isnan()
+
+
+@each(LOSSES)
+@each_dtype()
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_ignored_token_may_hold_anything(op, route, dtype, value):
+    tensors = op.tensors(route, dtype)
+    tensors["input"][tensors["target"] == -100] = value
+    results = check(op, route, tensors)
+    assert all(result.isfinite().all() for result in results.values())

@@ -1,0 +1,128 @@
+"""Compile kernels for absent chips, and print what came out as JSON.
+
+A program of its own, because a process either interprets kernels or compiles them.
+"""
+
+import dataclasses
+import json
+import re
+import sys
+
+import torch
+import triton
+
+import nlm
+from nlm.bench.cases import GPU_CASES, SOFTMAX, Case
+from nlm.bench.gpu.jobs import compile_case
+from nlm.kernels.head import launchers, tiling
+from nlm.kernels.head.operands import Head, Totals
+from nlm.kernels.recurrent import elman
+from nlm.kernels.recurrent import tiling as step_tiling
+from nlm.kernels.runtime.chips import TARGETS
+from nlm.kernels.runtime.offline import compiling_for
+from nlm.kernels.runtime.tiles import Problem, force
+
+INSTRUCTIONS = r"wgmma|mma\.sync|tcgen05\.mma|v_mfma|cp\.async\.bulk|tf32|\batom\.|\bred\."
+H100 = TARGETS["sm_90"]
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def facts(compiled, **more):
+    return [
+        {
+            "kernel": kernel.name,
+            "shared_memory": kernel.shared_memory,
+            "registers": kernel.registers,
+            "spilled": kernel.spilled,
+            "instructions": sorted(set(re.findall(INSTRUCTIONS, kernel.assembly))),
+            **more,
+        }
+        for kernel in dict.fromkeys(compiled)
+    ]
+
+
+def head_kernels(dtype, D=4096, softmax=False):
+    """The product kernels with a bias and a cap, which is when they hold most."""
+    N, V = 256, 50_257
+    head = Head(meta(N, D, dtype=dtype), meta(V, D, dtype=dtype), meta(V, dtype=dtype), 0.7, 30.0)
+    if softmax:
+        launchers.exponentials(head, None, None, meta(N, V, dtype=dtype), log=True)
+        return
+    target, row, out = meta(N, dtype=torch.int64), meta(N), meta(N, 50_304, dtype=dtype)
+    launchers.exponentials(head, target, row, out)
+    launchers.loss_gradient(head, target, Totals(row, row, row), row, out)
+
+
+def step_kernels(dtype, compute):
+    x, w, bias = meta(64, 1024, dtype=dtype), meta(1024, 1024, dtype=dtype), meta(1024, dtype=dtype)
+    y = elman.elman_step(x, x, w, w, bias, bias, "tanh", compute)
+    elman.elman_gradients(y.T, y.T, x, x, w, w, bias, "tanh")
+
+
+def tiles_of(rule, chip, dtype):
+    problems = [Problem("", dtype, rows, depth) for rows in (0, 64, 16) for depth in (256, 4096)]
+    return list(dict.fromkeys(tile for problem in problems for tile in rule(chip, problem)))
+
+
+def every_tile(arch):
+    chip, found = TARGETS[arch], []
+
+    def attempt(tile, precision, launch, *args, **options):
+        torch.backends.cuda.matmul.fp32_precision = precision
+        with compiling_for(chip) as compiled, force(tile):
+            launch(*args, **options)
+        found.extend(facts(compiled, tile=str(tile), dtype=str(args[0]), precision=precision))
+
+    for tile in tiles_of(tiling.candidates, chip, torch.bfloat16):
+        attempt(tile, "ieee", head_kernels, torch.bfloat16)
+        if tile.rows > 64:  # these store through pointers here, and load through them at odd D
+            attempt(tile, "ieee", head_kernels, torch.bfloat16, softmax=True)
+            attempt(tile, "ieee", head_kernels, torch.bfloat16, D=67, softmax=True)
+    for tile in tiles_of(step_tiling.candidates, chip, torch.bfloat16):
+        attempt(tile, "ieee", step_kernels, torch.bfloat16, torch.bfloat16)
+    # TF32 changes the instructions and not the operands, so the largest tile stands for the rest.
+    for rule, launch, args in (
+        (tiling.candidates, head_kernels, (torch.float32,)),
+        (step_tiling.candidates, step_kernels, (torch.float32, torch.float32)),
+    ):
+        tiles = tiles_of(rule, chip, torch.float32)
+        for tile, precision in [(tiles[0], "tf32"), *((tile, "ieee") for tile in tiles)]:
+            attempt(tile, precision, launch, *args)
+    attempt(tiles[1], "ieee", step_kernels, torch.float32, torch.float16)  # as under autocast
+
+    small = Case("", SOFTMAX, 16, 4096, 50_257, bias=True, softcap=30.0)
+    for case in (small, dataclasses.replace(small, op="linear_cross_entropy")):
+        compiled = compile_case(case, chip)
+        found += facts(compiled, tile="", dtype="torch.bfloat16", precision="ieee")
+    return found
+
+
+def benchmark_shapes():
+    """Every kernel of every benchmark case on an H100, with the tile that it would really take."""
+    return [
+        fact
+        for case in GPU_CASES
+        if not case.graph
+        for fact in facts(compile_case(case, H100), case=case.name)
+    ]
+
+
+def oversized_tile():
+    with compiling_for(TARGETS["sm_86"]) as compiled, force(tiling.WIDE):
+        head_kernels(torch.bfloat16, softmax=True)
+    return facts(compiled)
+
+
+def unsplit_tile():
+    with compiling_for(H100) as compiled, force(dataclasses.replace(tiling.WIDE, warps=4, parts=1)):
+        head_kernels(torch.bfloat16, D=64, softmax=True)
+    return facts(compiled)
+
+
+if __name__ == "__main__":
+    with nlm.backend("triton"):
+        kernels = globals()[sys.argv[1]](*sys.argv[2:])
+    print(json.dumps({"triton": triton.__version__, "kernels": kernels}))

@@ -1,0 +1,66 @@
+"""Every tile that a launcher can pick gives the right result, at its production size."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+
+from nlm.functional.head.plan import Plan
+from nlm.kernels.head import tiling as head
+from nlm.kernels.recurrent import tiling as step
+from nlm.kernels.runtime.chips import TARGETS, chip_of, simulate
+from nlm.kernels.runtime.tiles import Problem, force
+from tests.contract.checks import check
+from tests.contract.ops import LOG_SOFTMAX, LOSS, STEP, each
+
+GPU = torch.cuda.is_available()
+CHIPS = [chip_of(torch.device("cuda", 0))] if GPU else list(TARGETS.values())
+
+
+def every_tile(rule):
+    pairs = {
+        (tile, dtype): f"{tile.rows}x{tile.columns}x{tile.depth}-{tile.warps}w{tile.stages}s-{name}"
+        for chip in CHIPS
+        for name, dtype in (("bfloat16", torch.bfloat16), ("float32", torch.float32))
+        for rows in (16, 64, 0)
+        for depth in (256, 4096)
+        for tile in rule(chip, Problem("", dtype, rows, depth))
+    }
+    return pytest.mark.parametrize("tile, dtype", pairs, ids=pairs.values())
+
+
+def few_multiprocessors():
+    """So that a persistent program takes several tiles in turn. A real GPU gets many tiles."""
+    small = dataclasses.replace(TARGETS["sm_90"], multiprocessors=2)
+    return contextlib.nullcontext() if GPU else simulate(small)
+
+
+RECOMPUTED = dataclasses.replace(LOSS, plan=(Plan.RECOMPUTE,))
+
+
+@every_tile(head.candidates)
+@each({"loss": LOSS, "loss-recompute": RECOMPUTED, "log-softmax": LOG_SOFTMAX})
+def test_head_tiles(op, kernels, tile, dtype):
+    size = (tile.rows + 3, 2 * tile.depth + 8, (150 if GPU else 2) * tile.columns + 8)
+    with force(tile), few_multiprocessors():
+        check(op.given(softcap=20.0), kernels, op.tensors(kernels, dtype, size))
+
+
+@every_tile(step.candidates)
+def test_step_tiles(kernels, tile, dtype):
+    size = (tile.rows + 3, 2 * tile.depth + 8, tile.depth + tile.columns + 1)
+    with force(tile):
+        check(STEP, kernels, STEP.tensors(kernels, dtype, size))
+
+
+def test_loss_on_more_token_blocks_than_a_group(kernels):
+    with force(head.candidates(CHIPS[0], Problem("", torch.bfloat16, 16, 16))[0]):
+        check(LOSS, kernels, LOSS.tensors(kernels, torch.bfloat16, (16 * 17 + 1, 16, 300)))
+
+
+@each({"loss": LOSS, "log-softmax": LOG_SOFTMAX})
+def test_more_vocabulary_tiles_than_are_merged_at_once(op, kernels):
+    tensors = op.tensors(kernels, torch.float32, (2, 8, 64 * 513 + 1))
+    tensors["linear_bias"][-1] = 70  # past the headroom, so that the whole row is rescaled
+    check(op, kernels, tensors)
