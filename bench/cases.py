@@ -85,7 +85,9 @@ def make_tensors(case: Case, device: torch.device) -> Tensors:
         scale = (D + V) ** -0.5
         tensors |= {"hx": normal(N, V), "weight_ih": normal(V, D, scale=scale)}
         tensors["weight_hh"] = normal(V, V, scale=scale)
-        return tensors | {name: normal(V, scale=0.1) for name in ("bias_ih", "bias_hh") if case.bias}
+        return tensors | {
+            name: normal(V, scale=0.1) for name in ("bias_ih", "bias_hh") if case.bias
+        }
     tensors["linear_weight"] = normal(V, D, scale=SPREAD / D**0.5, trained=not case.frozen)
     if case.bias:
         tensors["linear_bias"] = normal(V)

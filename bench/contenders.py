@@ -116,11 +116,7 @@ def one_read(case: Case, tensors: Tensors) -> Forward:
     return functools.partial(torch.empty_like(half).copy_, half)
 
 
-EVERYWHERE: dict[str, dict[str, Contender]] = {
-    LOSS: {"PyTorch, chunked": torch_chunked, FLOOR: bare_products},
-    SOFTMAX: {FLOOR: one_read},
-    STEP: {},
-}
+FLOORS: dict[str, Contender] = {LOSS: bare_products, SOFTMAX: one_read}
 GPU_LOSSES: dict[str, Contender] = {
     "Liger": liger,
     "Liger, large chunks": functools.partial(liger, chunk_mem_const=16),
@@ -135,11 +131,13 @@ GPU_LOSSES: dict[str, Contender] = {
 }
 
 
-def contenders_for(case: Case, gpu_peers: bool, compiler: bool) -> dict[str, Contender]:
-    """PyTorch comes first, because its error is the yardstick for the rest."""
+def contenders_for(case: Case, peers: bool, gpu: bool) -> dict[str, Contender]:
+    """Eager PyTorch comes first, because its error is the yardstick for the rest."""
     chosen: dict[str, Contender] = {EAGER: eager, OURS: ours}
-    if compiler and case.op != STEP:
+    if peers and case.op != STEP:
         chosen[COMPILED] = compiled
-    if gpu_peers and case.op == LOSS:
-        chosen |= GPU_LOSSES
-    return chosen | EVERYWHERE[case.op]
+    if peers and case.op == LOSS:
+        chosen |= {"PyTorch, chunked": torch_chunked, **(GPU_LOSSES if gpu else {})}
+    if case.op in FLOORS:
+        chosen[FLOOR] = FLOORS[case.op]
+    return chosen

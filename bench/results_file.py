@@ -51,7 +51,9 @@ def save_json(path: Path, content: object) -> None:
 
 
 def describe_environment(device: torch.device) -> dict[str, Any]:
-    installed = {found.name.replace("_", "-"): found for found in importlib.metadata.distributions()}
+    installed = {
+        found.name.replace("_", "-"): found for found in importlib.metadata.distributions()
+    }
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     else:

@@ -16,6 +16,15 @@ def indices(start: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rows_at(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """Pointers to the starts of `rows`, for a stride that ALIGN divides.
+
+    Triton notices only multiples of 16 by itself, and would load rows of 200 one value at a time.
+    """
+    return base + rows * (stride // ALIGN) * ALIGN
+
+
+@triton.jit
 def quick_tanh(x: tl.tensor) -> tl.tensor:
     """tanh as 1 - 2 / (exp(2x) + 1), to an absolute error of about 3e-7.
 

@@ -63,7 +63,7 @@ def watch_kernels(route, monkeypatch):
 
 @pytest.fixture(params=ROUTES)
 def route(request, monkeypatch):
-    """Runs a test on the fallback and on the kernels: on a GPU if there is one, else interpreted."""
+    """Runs a test on the fallback and on the kernels: on a GPU, or else interpreted."""
     yield from take_route(request.param, monkeypatch)
 
 

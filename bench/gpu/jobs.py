@@ -44,7 +44,7 @@ def search_space(case: Case, chip: Chip) -> tuple[Problem, tuple[Tile, ...]]:
 
 
 def compile_case(case: Case, chip: Chip, tile: Tile | None = None) -> list["Compiled"]:
-    """Every kernel that a case launches, with `tile` if given. This also fills Triton's cache on disk."""
+    """Every kernel that a case launches, on `tile` if given. Also fills Triton's disk cache."""
     from nlm.kernels.runtime.offline import compiling_for
 
     tensors = make_tensors(case, torch.device("meta"))
@@ -115,6 +115,8 @@ def time_tiles(job: Bench) -> list[Row]:
 
 
 def time_contenders(job: Bench) -> list[Row]:
-    everyone = contenders_for(job.case, gpu_peers=True, compiler=True)
+    everyone = contenders_for(job.case, peers=True, gpu=True)
     with nlm.backend("triton"):
-        return measure(job.case, {name: everyone[name] for name in job.names}, job.device, job.rounds)
+        return measure(
+            job.case, {name: everyone[name] for name in job.names}, job.device, job.rounds
+        )

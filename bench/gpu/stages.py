@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nlm.bench.cases import LOSS, SOFTMAX, STEP, Case
-from nlm.bench.contenders import OURS, contenders_for
+from nlm.bench.contenders import COMPILED, OURS, contenders_for
 from nlm.bench.gpu import jobs
 from nlm.bench.gpu.pool import NOT_RUN, Outcome, run_jobs
 from nlm.bench.measure import Row, ran
@@ -22,6 +22,10 @@ from nlm.kernels.runtime.chips import chip_of
 from nlm.kernels.runtime.tiles import Problem, Tile, table_as_json
 
 FILES = ("summary.md", "tests.json", "tiles.json", "results.json", "log.txt")
+# Test workers run side by side, and start pytest once for each test.
+ONE_CORE = dict.fromkeys(
+    ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD"), "1"
+)
 WORDS = {LOSS: "loss", SOFTMAX: "softmax", STEP: "step"}  # how the tests' names speak of each op
 
 
@@ -119,9 +123,13 @@ class Run:
         record = {"format": FORMAT, "environment": self.results.environment, "tests": verdicts}
         saved = 0.0
         for test, verdict, failure in self._jobs(
-            jobs.run_test, tests, deadline, patience=90, workers=self._workers(),
-            environment={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"},
-        ):  # fmt: skip
+            jobs.run_test,
+            tests,
+            deadline,
+            patience=90,
+            workers=self._workers(),
+            environment=ONE_CORE,
+        ):
             verdicts[test] = verdict or (failure if failure == NOT_RUN else f"failed: {failure}")
             if time.monotonic() > saved + 1:
                 save_json(self.folder / "tests.json", record)
@@ -138,7 +146,9 @@ class Run:
         # A simulated chip must not lend its name to a table that a real one would load.
         name = chip_of(self.device).name if self.device.type == "cuda" else "interpreter"
         entries: dict[str, Tile] = {}
-        for job, rows, failure in self._jobs(jobs.time_tiles, list(searches), deadline, patience=90):
+        for job, rows, failure in self._jobs(
+            jobs.time_tiles, list(searches), deadline, patience=90
+        ):
             if failure is not None:
                 self.note(f"tuning {job.case.name}: {failure}", problem=failure != NOT_RUN)
                 continue
@@ -158,11 +168,13 @@ class Run:
                 jobs.time_contenders, work, deadline, patience=180, environment=environment
             )
 
-        names = {
-            case: tuple(contenders_for(case, gpu_peers=True, compiler=self.device.type == "cuda"))
-            for case in self.cases
-        }
-        work = [jobs.Bench(case, self.device, self._rounds(), names[case]) for case in self.cases]
+        def bench(case: Case) -> jobs.Bench:
+            names = list(contenders_for(case, peers=True, gpu=True))
+            if self.tiny and self.device.type == "cpu" and COMPILED in names:
+                names.remove(COMPILED)  # it would take most of a rehearsal
+            return jobs.Bench(case, self.device, self._rounds(), tuple(names))
+
+        work = [bench(case) for case in self.cases]
         broken = []
         for job, rows, failure in timed(work):
             if failure not in (None, NOT_RUN):

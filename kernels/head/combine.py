@@ -42,7 +42,9 @@ def _span(
 ) -> tuple[tl.tensor, tl.tensor]:
     """SPAN words from `start`, with one tile to a row, and the shift of each tile."""
     tile = start // WIDTH + tl.arange(0, SPAN // WIDTH)[:, None]
-    return tile * WIDTH + tl.arange(0, WIDTH)[None, :], tl.load(shifts + tile, tile * WIDTH < V, 0.0)
+    return tile * WIDTH + tl.arange(0, WIDTH)[None, :], tl.load(
+        shifts + tile, tile * WIDTH < V, 0.0
+    )
 
 
 @triton.jit(do_not_specialize=["tiles", "offset"])
@@ -79,7 +81,9 @@ def _combine(
                 values *= tl.exp2((tile_shift - shift) * (coldness * LOG2_E))
                 tl.store(stored + v, tl.where(word < 0, 0.0, values), v < V)
             tl.debug_barrier()  # another thread may have just rewritten the target's entry
-        tl.store(stored + column, times_slope(-others, score, softcap), (column >= 0) & (column < V))
+        tl.store(
+            stored + column, times_slope(-others, score, softcap), (column >= 0) & (column < V)
+        )
 
 
 def combine(

@@ -28,7 +28,7 @@ def _loss_gradient(
     target: tl.tensor, row_shift: tl.tensor, row_others: tl.tensor, row_scale: tl.tensor,
     D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_D: tl.constexpr,
     PARTS: tl.constexpr, PRECISION: tl.constexpr, LOADS: tl.constexpr, STORES: tl.constexpr,
-    PERSISTENT: tl.constexpr, QUICK: tl.constexpr,
+    ALIGN: tl.constexpr, PERSISTENT: tl.constexpr, QUICK: tl.constexpr,
 ) -> None:  # fmt: skip
     """G = scale * slope * (-others at the target, exp((score - shift) * coldness) elsewhere).
 
@@ -41,7 +41,7 @@ def _loss_gradient(
         n0, v0 = token_block * BLOCK_N, word_block * BLOCK_V
         product = product_tile(
             x, w, n0, v0, N, V, x_row, x_step, w_row, w_step,
-            D, BLOCK_N, BLOCK_V, BLOCK_D, PRECISION, LOADS,
+            D, BLOCK_N, BLOCK_V, BLOCK_D, PRECISION, LOADS, ALIGN,
         )  # fmt: skip
         n, v = indices(n0, BLOCK_N), indices(v0, BLOCK_V)
         biased = strips(product + load_bias(bias, bias_step, v, v < V)[None, :], PARTS)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from nlm.kernels.arithmetic import add_product, indices, quick_tanh, tanh
+from nlm.kernels.arithmetic import add_product, indices, quick_tanh, rows_at, tanh
 
 # Programs that run together share this many blocks of tokens, which stay in L2 while W streams by.
 GROUP = tl.constexpr(16)
@@ -52,6 +52,7 @@ def product_tile(
     BLOCK_D: tl.constexpr,
     PRECISION: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> tl.tensor:
     """The tile of X Wᵀ whose corner is (n0, v0), in float32. It is zero past either edge."""
     total = tl.zeros((BLOCK_N, BLOCK_V), tl.float32)
@@ -61,7 +62,8 @@ def product_tile(
     else:
         n, v = indices(n0, BLOCK_N), indices(v0, BLOCK_V)
         total = add_product(
-            total, x + n * x_row, n < N, x_step, w + v * w_row, v < V, w_step,
+            total, rows_at(x, n, x_row, ALIGN), n < N, x_step,
+            rows_at(w, v, w_row, ALIGN), v < V, w_step,
             D, BLOCK_D, x.dtype.element_ty, PRECISION,
         )  # fmt: skip
     return total

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nlm.kernels.arithmetic import add_product, indices
+from nlm.kernels.arithmetic import add_product, indices, rows_at
 from nlm.kernels.head.operands import Head
 from nlm.kernels.head.scores import cap, load_bias
 from nlm.kernels.head.tiling import takes_quick_cap
-from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch
+from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
 
 BLOCK = 32
 
@@ -21,6 +21,7 @@ def _target_scores(
     x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
     bias_step: tl.tensor, softcap: tl.tensor,
     D: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr, QUICK: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[n] = cap(x[n] · w[target[n]] + bias[target[n]]). A program owns BLOCK tokens.
 
@@ -31,8 +32,8 @@ def _target_scores(
     v = tl.load(target + n, n < N, -1) - offset
     here = (v >= 0) & (v < V)
     square = add_product(
-        tl.zeros((BLOCK, BLOCK), tl.float32), x + n * x_row, here, x_step,
-        w + v * w_row, here, w_step, D, 64, x.dtype.element_ty, PRECISION,
+        tl.zeros((BLOCK, BLOCK), tl.float32), rows_at(x, n, x_row, ALIGN), here, x_step,
+        rows_at(w, v, w_row, ALIGN), here, w_step, D, 64, x.dtype.element_ty, PRECISION,
     )  # fmt: skip
     lane = tl.arange(0, BLOCK)
     diagonal = tl.sum(tl.where(lane[:, None] == lane[None, :], square, 0.0), 1)
@@ -50,5 +51,6 @@ def target_scores(head: Head, target: Tensor) -> Tensor:
         x, w, bias, target, out, N, len(w), head.offset, *x.stride(), *w.stride(),
         0 if bias is None else bias.stride(0), head.softcap,
         D=D, BLOCK=BLOCK, PRECISION=dot_precision(x.dtype), QUICK=takes_quick_cap(head),
+        ALIGN=row_alignment(x.stride(0), w.stride(0)),
     )  # fmt: skip
     return out

@@ -7,7 +7,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nlm.kernels.head.operands import Head
 from nlm.kernels.runtime.chips import KIB, Chip, chip_of
-from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch
+from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
 from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
 
 WIDE = Tile(128, 256, 64, warps=8, stages=4, parts=4, resident=1)
@@ -30,13 +30,14 @@ def candidates(chip: Chip, problem: Problem) -> tuple[Tile, ...]:
     if chip.is_amd:
         return (SQUARE_AMD,)
     if chip.shared_memory < 160 * KIB:
-        return (SQUARE,)
+        return (SQUARE, SQUARE_SPREAD)
     if chip.arch != "sm_90":
-        return (SQUARE, WIDE_ONCE)
-    # A short product cannot hide its epilogue, so there the overlap is worth more than the reuse.
-    if problem.depth <= 1024:
-        return (SQUARE, SQUARE_SPREAD, WIDE)
-    return (WIDE, WIDE_ONCE, SQUARE)
+        return (WIDE_ONCE, SQUARE) if problem.depth > 1024 else (SQUARE, WIDE_ONCE)
+    if problem.depth > 1024:
+        return (WIDE, WIDE_ONCE, SQUARE)
+    # A short product cannot hide its epilogue, so the overlap is worth more than a wide tile's
+    # reuse. Two programs of eight warps have the registers for it only without a cap.
+    return (SQUARE, SQUARE_SPREAD, WIDE) if problem.softcap else (SQUARE_SPREAD, SQUARE, WIDE)
 
 
 def problem_of(head: Head) -> Problem:
@@ -96,5 +97,6 @@ def launch_tiles(
         head.coldness, head.softcap, *args,
         D=D, BLOCK_N=tile.rows, BLOCK_V=tile.columns, BLOCK_D=tile.depth, PARTS=tile.parts,
         PRECISION=dot_precision(x.dtype), LOADS=loads, STORES=stores, PERSISTENT=persistent,
-        QUICK=takes_quick_cap(head), num_warps=tile.warps, num_stages=tile.stages, **options,
+        ALIGN=row_alignment(x.stride(0), w.stride(0)), QUICK=takes_quick_cap(head),
+        num_warps=tile.warps, num_stages=tile.stages, **options,
     )  # fmt: skip

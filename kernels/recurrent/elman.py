@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nlm.kernels.arithmetic import LOG2_E, add_product, indices, tanh
+from nlm.kernels.arithmetic import LOG2_E, add_product, indices, rows_at, tanh
 from nlm.kernels.recurrent.tiling import tile_for
-from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch
+from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
 
 
 @triton.jit
@@ -44,19 +44,19 @@ def _elman_step(
     x_row: tl.tensor, x_step: tl.tensor, h_row: tl.tensor, h_step: tl.tensor,
     ih_row: tl.tensor, ih_step: tl.tensor, hh_row: tl.tensor, hh_step: tl.tensor,
     D: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, NONLINEARITY: tl.constexpr, PRECISION: tl.constexpr,
+    DEPTH: tl.constexpr, NONLINEARITY: tl.constexpr, PRECISION: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns ROWS x COLUMNS of h'. Both products share its accumulator."""
     DTYPE: tl.constexpr = out.dtype.element_ty
     b, j = indices(tl.program_id(0) * ROWS, ROWS), indices(tl.program_id(1) * COLUMNS, COLUMNS)
     z = tl.zeros((ROWS, COLUMNS), tl.float32)
     z = add_product(
-        z, x + b * x_row, b < B, x_step, w_ih + j * ih_row, j < H, ih_step,
-        D, DEPTH, DTYPE, PRECISION,
+        z, rows_at(x, b, x_row, ALIGN), b < B, x_step,
+        rows_at(w_ih, j, ih_row, ALIGN), j < H, ih_step, D, DEPTH, DTYPE, PRECISION,
     )  # fmt: skip
     z = add_product(
-        z, h + b * h_row, b < B, h_step, w_hh + j * hh_row, j < H, hh_step,
-        H, DEPTH, DTYPE, PRECISION,
+        z, rows_at(h, b, h_row, ALIGN), b < B, h_step,
+        rows_at(w_hh, j, hh_row, ALIGN), j < H, hh_step, H, DEPTH, DTYPE, PRECISION,
     )  # fmt: skip
     if b_ih is not None:
         z += tl.load(b_ih + j, j < H, 0.0).to(tl.float32)[None, :]
@@ -80,14 +80,15 @@ def elman_step(
     (B, D), H = x.shape, h.shape[1]
     device = x.device
     out = torch.empty((B, H), dtype=dtype, device=device)
+    strides = x.stride() + h.stride() + w_ih.stride() + w_hh.stride()
     tile = tile_for("elman", device, (x, h, w_ih, w_hh), B, H)
     launch(
         _elman_step, (count_tiles(B, tile.rows), count_tiles(H, tile.columns)), device,
         x, h, w_ih, w_hh,
         None if b_ih is None else b_ih.contiguous(), None if b_hh is None else b_hh.contiguous(),
-        out, B, *x.stride(), *h.stride(), *w_ih.stride(), *w_hh.stride(),
+        out, B, *strides,
         D, H, tile.rows, tile.columns, tile.depth, nonlinearity, dot_precision(dtype),
-        num_warps=tile.warps, num_stages=tile.stages,
+        row_alignment(*strides[::2]), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 

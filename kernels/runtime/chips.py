@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -58,7 +59,7 @@ def chip_of(device: torch.device) -> Chip:
 
 @functools.cache
 def _installed(index: int | None) -> Chip:
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)  # its fields depend on torch's build
     if torch.version.hip:
         arch, shared_memory = gpu.gcnArchName.split(":")[0], gpu.shared_memory_per_block
     else:

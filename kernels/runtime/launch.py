@@ -1,5 +1,6 @@
 """The one place where a kernel is started."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,11 @@ def dot_precision(dtype: torch.dtype) -> str:
     """`tl.dot` defaults to TF32. Take that only where PyTorch's own products would."""
     allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allowed else "ieee"
+
+
+def row_alignment(*strides: int) -> int:
+    """The ALIGN of `arithmetic.rows_at` for these row strides."""
+    return math.gcd(8, *strides)
 
 
 def count_tiles(size: int, tile: int) -> int:

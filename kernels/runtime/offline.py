@@ -59,7 +59,10 @@ def compiling_for(chip: Chip) -> Iterator[list[Compiled]]:
     compiled: list[Compiled] = []
     collectors.append(lambda kernel: compiled.append(_inspect(kernel)))
     try:
-        with simulate(chip), mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(chip)):
+        with (
+            simulate(chip),
+            mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(chip)),
+        ):
             yield compiled
     finally:
         collectors.pop()

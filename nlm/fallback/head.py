@@ -63,9 +63,7 @@ def target_scores(head: Head, target: Tensor) -> Tensor:
     return _cap_(dots, bias, head.softcap).where(here, 0)
 
 
-def exponentials(
-    head: Head, target: Tensor, target_score: Tensor, out: Tensor | None
-) -> Partials:
+def exponentials(head: Head, target: Tensor, target_score: Tensor, out: Tensor | None) -> Partials:
     N, V = len(head.x), len(head.weight)
     width = min(V, TILE) if out is None else V
     tiles = spans(V, width)

@@ -48,7 +48,7 @@ def takes_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     if name == "torch":
         return False
     if name == "auto":
-        return HAS_TRITON and dtype in KERNEL_DTYPES and _supported(device)
+        return HAS_TRITON and _supported(device) and dtype in KERNEL_DTYPES
     if not HAS_TRITON:
         raise RuntimeError('the "triton" backend needs Triton, which is not installed')
     if dtype not in KERNEL_DTYPES:

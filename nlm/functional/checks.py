@@ -1,19 +1,25 @@
 """Argument checks that every op shares. Each error says what it got and what it needs."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from nlm.functional.wiring import autocast_dtype
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def check_tensor(name: str, value: object) -> None:
+def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}, and must be a tensor")
     # A DTensor's data pointer is 0, so a kernel would read nowhere.
     if type(value).__name__ == "DTensor":
-        raise TypeError(f"{name} is a DTensor, and must be a plain tensor such as its full_tensor()")
+        raise TypeError(
+            f"{name} is a DTensor, and must be a plain tensor such as its full_tensor()"
+        )
+    return value
 
 
 def check_shape(name: str, value: Tensor, shape: tuple[int, ...], because: str) -> None:
@@ -28,18 +34,26 @@ def check_device(name: str, value: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} is on {value.device}, and must be on {device} like input")
 
 
-def common_dtype(input: Tensor, **others: Tensor | None) -> torch.dtype:
-    """The dtype that an op computes in: autocast's if it applies, else the one all must have."""
-    check_tensor("input", input)
-    if input.dtype not in FLOATS:
-        raise TypeError(f"input has dtype {input.dtype}, and needs one of {FLOATS}")
-    device = input.device
-    cast = None if input.dtype == torch.float64 else autocast_dtype(device)
-    allowed = (input.dtype,) if cast is None else FLOATS[:3]
-    for name, value in others.items():
-        if value is not None:
-            check_tensor(name, value)
-            check_device(name, value, device)
-            if value.dtype not in allowed:
-                raise TypeError(f"{name} has dtype {value.dtype}, and needs {input.dtype} like input")
-    return input.dtype if cast is None else cast
+def common_dtype(names: tuple[str, ...], tensors: tuple[Tensor | None, ...]) -> torch.dtype:
+    """The dtype that an op computes in: autocast's if it applies, else the one all must have.
+
+    The first tensor is the op's input. Only a bias may be None.
+    """
+    input: Any = tensors[0]
+    if type(input) not in PLAIN:
+        check_tensor(names[0], input)
+    dtype, device = input.dtype, input.device
+    if dtype not in FLOATS:
+        raise TypeError(f"{names[0]} has dtype {dtype}, and needs one of {FLOATS}")
+    cast = None if dtype is torch.float64 else autocast_dtype(device)
+    for name, value in zip(names[1:], tensors[1:], strict=True):
+        # A small step takes tens of microseconds, so the usual case is settled without a call.
+        if type(value) in PLAIN and value.dtype is dtype and value.device == device:  # type: ignore[union-attr]
+            continue
+        if value is None and "bias" in name:
+            continue
+        tensor = check_tensor(name, value)
+        check_device(name, tensor, device)
+        if tensor.dtype not in ((dtype,) if cast is None else FLOATS[:3]):
+            raise TypeError(f"{name} has dtype {tensor.dtype}, and needs {dtype} like {names[0]}")
+    return dtype if cast is None else cast

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nlm.fallback import recurrent as fallback
 from nlm.functional.backends import takes_kernels
-from nlm.functional.checks import check_shape, check_tensor, common_dtype
+from nlm.functional.checks import check_shape, common_dtype
 from nlm.functional.wiring import (
     opaque,
     refuse_double_backward,
@@ -16,6 +16,7 @@ from nlm.functional.wiring import (
     wants_gradient,
 )
 
+NAMES = ("input", "hx", "weight_ih", "weight_hh", "bias_ih", "bias_hh")
 WAY_OUT = 'run its forward pass inside `with nlm.backend("torch")`'
 
 
@@ -46,11 +47,8 @@ def rnn_step(
     tensor([3., 0.])
     """
     check_nonlinearity(nonlinearity)
-    check_tensor("weight_ih", weight_ih)
-    check_tensor("weight_hh", weight_hh)
-    dtype = common_dtype(
-        input, hx=hx, weight_ih=weight_ih, weight_hh=weight_hh, bias_ih=bias_ih, bias_hh=bias_hh
-    )
+    state = input if hx is None else hx  # a stand-in, until the zeros' shape is known
+    dtype = common_dtype(NAMES, (input, state, weight_ih, weight_hh, bias_ih, bias_hh))
     shape, weight_shape = input.shape, weight_ih.shape
     if len(shape) not in (1, 2):
         raise ValueError(f"input has shape {tuple(shape)}, and needs (B, D) or (D,)")
@@ -58,17 +56,16 @@ def rnn_step(
         raise ValueError(
             f"weight_ih has shape {tuple(weight_shape)}, and needs (H, {shape[-1]}) to match input"
         )
-    H = weight_shape[0]
+    H, batched = weight_shape[0], len(shape) == 2
+    state_shape = (shape[0], H) if batched else (H,)
+    if hx is None:
+        hx = input.new_zeros(state_shape, dtype=dtype)
+    check_shape("hx", hx, state_shape, "input and weight_ih")
     check_shape("weight_hh", weight_hh, (H, H), "weight_ih")
     if bias_ih is not None:
         check_shape("bias_ih", bias_ih, (H,), "weight_ih")
     if bias_hh is not None:
         check_shape("bias_hh", bias_hh, (H,), "weight_ih")
-    batched = len(shape) == 2
-    state_shape = (shape[0], H) if batched else (H,)
-    if hx is None:
-        hx = input.new_zeros(state_shape, dtype=dtype)
-    check_shape("hx", hx, state_shape, "input and weight_ih")
 
     if not batched:
         input, hx = input[None], hx[None]
@@ -162,6 +159,8 @@ class _Step(torch.autograd.Function):
         needs = ctx.needs_input_grad
         wanted = [*needs[:4], needs[4] or needs[5]]
         output, x, h, w_ih, w_hh = ctx.saved_tensors
-        gradients = elman_step_backward(upstream, output, x, h, w_ih, w_hh, ctx.nonlinearity, wanted)
+        gradients = elman_step_backward(
+            upstream, output, x, h, w_ih, w_hh, ctx.nonlinearity, wanted
+        )
         dx, dh, dw_ih, dw_hh, db = spread(gradients, wanted)
         return dx, dh, dw_ih, dw_hh, db if needs[4] else None, db if needs[5] else None, None, None

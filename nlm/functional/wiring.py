@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 
@@ -17,14 +16,14 @@ def traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
-def opaque(fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..., R]]:
     """Make a function one op, `torch.ops.nlm.<name>`, to tracers. `fake` gives its results' shapes.
 
     Eager calls skip the dispatcher, which costs as much as a whole small step. The function's
     first argument is a tensor, and autocast is off inside.
     """
 
-    def register(function: Callable[P, R]) -> Callable[P, R]:
+    def register(function: Callable[..., R]) -> Callable[..., R]:
         @functools.wraps(function)
         def body(*args: Any, **kwargs: Any) -> R:
             if autocast_dtype(args[0].device) is None:
@@ -35,7 +34,7 @@ def opaque(fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R
         op = torch.library.custom_op(f"nlm::{function.__name__}", body, mutates_args=())
         op.register_fake(fake)
 
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        def call(*args: Any, **kwargs: Any) -> R:
             return op(*args, **kwargs) if traced() else body(*args, **kwargs)
 
         return call

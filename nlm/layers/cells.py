@@ -30,8 +30,6 @@ class RNNCell(nn.RNNCellBase):
         check_nonlinearity(nonlinearity)
         super().__init__(input_size, hidden_size, bias, num_chunks=1, device=device, dtype=dtype)
         self.nonlinearity = nonlinearity
-        self.bias_ih: Tensor | None
-        self.bias_hh: Tensor | None
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         return rnn_step(

@@ -9,7 +9,7 @@ from torch import Tensor
 def relative_error(result: Tensor, exact: Tensor, exact_zeros: bool = True) -> float:
     """‖result - exact‖ / ‖exact‖ over the finite entries of `exact`.
 
-    It is infinite unless infinities, NaNs and (with `exact_zeros`) zeros are where `exact` has them.
+    It is infinite unless infinities, NaNs and (with `exact_zeros`) zeros match those of `exact`.
     """
     if result.shape != exact.shape:
         return math.inf

@@ -1,4 +1,4 @@
-"""Each op as people write it in PyTorch. Its error, in the same dtype, is the yardstick for ours."""
+"""Each op as people write it in PyTorch. Its error, in the same dtype, is our yardstick."""
 
 from typing import Any
 

@@ -17,7 +17,9 @@ def guarded_allocations():
     """Fill what `torch.empty` returns with NaN, and check that nothing is written around it."""
     plain_empty, bands = torch.empty, []
 
-    def empty(*size, dtype=torch.float32, device=None):
+    def empty(*size, dtype=torch.float32, device=None, **other):
+        if other:  # a call from inside a library
+            return plain_empty(*size, dtype=dtype, device=device, **other)
         shape = size[0] if len(size) == 1 and not isinstance(size[0], int) else size
         length = math.prod(shape) * dtype.itemsize
         raw = plain_empty(length + 2 * GUARD, dtype=torch.uint8, device=device).fill_(0xFF)

@@ -84,7 +84,9 @@ class Op:
         }
 
     def formula(self, module=functional):
-        function, options = getattr(module, self.function), self.options
+        function, options = getattr(module, self.function), dict(self.options)
+        if module is not functional:
+            options.pop("memory_budget", None)
         return lambda **tensors: function(**tensors, **options)
 
     def planning(self):

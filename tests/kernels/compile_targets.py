@@ -21,8 +21,12 @@ from nlm.kernels.recurrent import tiling as step_tiling
 from nlm.kernels.runtime.chips import TARGETS
 from nlm.kernels.runtime.offline import compiling_for
 from nlm.kernels.runtime.tiles import Problem, force
+from tests.contract import ops
+from tests.contract.checks import leaves, run
 
-INSTRUCTIONS = r"wgmma|mma\.sync|tcgen05\.mma|v_mfma|cp\.async\.bulk|tf32|\batom\.|\bred\."
+INSTRUCTIONS = (
+    r"wgmma|mma\.sync|tcgen05\.mma|v_mfma|cp\.async\.bulk|cp\.async\.cg|tf32|\batom\.|\bred\."
+)
 H100 = TARGETS["sm_90"]
 
 
@@ -76,11 +80,10 @@ def every_tile(arch):
             launch(*args, **options)
         found.extend(facts(compiled, tile=str(tile), dtype=str(args[0]), precision=precision))
 
-    for tile in tiles_of(tiling.candidates, chip, torch.bfloat16):
+    tiles = tiles_of(tiling.candidates, chip, torch.bfloat16)
+    for tile in tiles:
         attempt(tile, "ieee", head_kernels, torch.bfloat16)
-        if tile.rows > 64:  # these store through pointers here, and load through them at odd D
-            attempt(tile, "ieee", head_kernels, torch.bfloat16, softmax=True)
-            attempt(tile, "ieee", head_kernels, torch.bfloat16, D=67, softmax=True)
+    attempt(tiles[0], "ieee", head_kernels, torch.bfloat16, D=200, softmax=True)
     for tile in tiles_of(step_tiling.candidates, chip, torch.bfloat16):
         attempt(tile, "ieee", step_kernels, torch.bfloat16, torch.bfloat16)
     # TF32 changes the instructions and not the operands, so the largest tile stands for the rest.
@@ -108,6 +111,25 @@ def benchmark_shapes():
         if not case.graph
         for fact in facts(compile_case(case, H100), case=case.name)
     ]
+
+
+def special_values():
+    """The compiler turns a size or stride of 1 into a constant, and the interpreter does not."""
+    with compiling_for(H100) as compiled:
+        for op in (ops.LOSSES["loss-keep"], ops.LOSSES["loss-recompute"], ops.SOFTMAX, ops.STEP):
+            for size, frozen in (((1, 1, 1), ()), ((2, 0, 3), ("input", "weight_hh", "bias_ih"))):
+                tensors = {n: t.to("meta") for n, t in op.make(*size, 1.0).items()}
+                with op.planning():
+                    run(op.formula(), leaves(tensors, frozen, torch.bfloat16))
+    return facts(compiled)
+
+
+def rows_of_200():
+    x = meta(200, 200, dtype=torch.bfloat16)
+    with compiling_for(TARGETS["sm_80"]) as compiled:
+        elman.elman_step(x, x, x, x, None, None, "tanh", x.dtype)
+        head_kernels(torch.bfloat16, D=200, softmax=True)
+    return facts(compiled)
 
 
 def oversized_tile():

@@ -7,7 +7,7 @@ from types import ModuleType
 from torch import Tensor
 
 from nlm.fallback import head as fallback
-from nlm.functional.checks import check_shape, check_tensor, common_dtype
+from nlm.functional.checks import check_shape, common_dtype
 from nlm.functional.wiring import refuse_transforms
 
 WAY_OUT = "write that part with torch.nn.functional, as softmax or cross_entropy of linear"
@@ -48,14 +48,15 @@ def operands(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Check the head's tensors, apply autocast, and give `input` the shape (N, D)."""
     refuse_transforms(op, WAY_OUT)
-    check_tensor("linear_weight", linear_weight)
-    dtype = common_dtype(input, linear_weight=linear_weight, linear_bias=linear_bias)
+    names = ("input", "linear_weight", "linear_bias")
+    dtype = common_dtype(names, (input, linear_weight, linear_bias))
     if input.dim() == 0:
         raise ValueError("input has shape (), and needs (..., D)")
     D = input.shape[-1]
     if linear_weight.dim() != 2 or linear_weight.shape[1] != D:
         raise ValueError(
-            f"linear_weight has shape {tuple(linear_weight.shape)}, and needs (V, {D}) to match input"
+            f"linear_weight has shape {tuple(linear_weight.shape)}, "
+            f"and needs (V, {D}) to match input"
         )
     if linear_bias is not None:  # any float dtype is added in float32, so it needs no cast
         check_shape("linear_bias", linear_bias, linear_weight.shape[:1], "linear_weight")

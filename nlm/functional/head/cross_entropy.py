@@ -99,9 +99,8 @@ class _CrossEntropy(torch.autograd.Function):
         budget: int | None,
     ) -> Tensor:
         ctx.options = (temperature, softcap, reduction, kernels, wanted, budget)
-        ctx.compiled = torch.compiler.is_compiling()
         loss, *saved = cross_entropy_forward(
-            x, weight, bias, *ctx.options, ctx.compiled, target, ignore_index
+            x, weight, bias, *ctx.options, torch.compiler.is_compiling(), target, ignore_index
         )
         ctx.save_for_backward(x, weight, bias, *saved)
         return loss
@@ -236,7 +235,9 @@ def cross_entropy_forward(
     return [loss / (labels >= 0).sum() if reduction == "mean" else loss, *saved]
 
 
-@opaque(lambda x, w, b, t, cap, _, __, wanted, *rest: empty_gradients(Head(x, w, b, t, cap), wanted))
+@opaque(
+    lambda x, w, b, t, cap, _, __, wanted, *rest: empty_gradients(Head(x, w, b, t, cap), wanted)
+)
 def cross_entropy_backward(
     x: Tensor,
     weight: Tensor,

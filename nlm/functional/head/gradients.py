@@ -51,8 +51,9 @@ def take_gradients(head: Head, work: Work, blocks: Blocks, source: Source) -> li
     if blocks.together:
         sweep(chunks, dx, dw, db)
     else:
-        sweep(chunks, None, dw, db)
-        for rows in chunks:
+        if dw is not None or db is not None:
+            sweep(chunks, None, dw, db)
+        for rows in chunks if dx is not None else ():
             sweep([rows], dx, None, None)
     return gradients
 
@@ -67,7 +68,7 @@ def _sweep(
     dw: Tensor | None,
     db: Tensor | None,
 ) -> None:
-    """Visit the blocks a slice of words at a time. Narrow gradients are rounded once, at the end."""
+    """Visit the blocks a slice of words at a time. Narrow gradients are rounded only once."""
     scale_rows = launchers(work.kernels).scale_rows
     dx_sums: dict[int, Tensor] = {}
     for columns in slices:

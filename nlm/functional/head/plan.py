@@ -89,7 +89,7 @@ class Work(NamedTuple):
     def _per_token(self) -> int:
         return 16 * self.sum_size
 
-    def _fixed(self) -> int:
+    def fixed_bytes(self) -> int:
         native = self.block_dtype == self.dtype and multiplies_natively(self.dtype, self.device)
         widening = 0 if native else WIDENING_BYTES
         # A wide bias or its gradient, and a GPU allocator's rounding of each large block.
@@ -104,6 +104,10 @@ class Work(NamedTuple):
             return 2 * self.sum_size * self.V
         return self.sum_size * (TILE + 3 * (self.V // TILE + 1) + 3 * self.D + 32)
 
+    def stored_bytes(self, rows: int, chunks: bool) -> int:
+        """The peak when `rows` tokens are scored, stored and multiplied over all words."""
+        return self.sweep_bytes(rows, self.V, False, chunks) + rows * self.forward_row()
+
     def sweep_bytes(self, rows: int, columns: int, slices: bool, chunks: bool) -> int:
         """The peak of a sweep whose blocks are one of several `slices` of words or `chunks`."""
         size, block_size = self.sum_size, self.block_dtype.itemsize
@@ -111,9 +115,7 @@ class Work(NamedTuple):
         spares = self.softcap * (self.softmax + (not self.kernels))
         spares += (not self.kernels) and (self.softmax or block_size < size) and self.narrow
         row = aligned(columns) * (block_size + spares * size)
-        if not self.softmax:
-            row += self.forward_row()
-        total = self._fixed()
+        total = self.fixed_bytes()
         if self.wanted.x and self.narrow:
             total += size * self.D * (self.N if slices else rows)
         if self.wanted.weight or self.wanted.bias:
@@ -143,10 +145,10 @@ def choose_plan(work: Work, scalar: bool, held: int) -> Plan:
     if work.dtype == torch.float16:
         return Plan.RECOMPUTE
     limit = work.limit()
-    keeps = work.sweep_bytes(work.N, work.V, slices=False, chunks=False) <= limit
+    keeps = work.stored_bytes(work.N, chunks=False) <= limit
     if keeps and not (scalar and _exceeds_cpu_block(work)):
         return Plan.KEEP
-    if scalar and work.sweep_bytes(work.balance, work.V, slices=False, chunks=True) + held <= limit:
+    if scalar and work.stored_bytes(work.balance, chunks=True) + held <= limit:
         return Plan.CHUNKS
     return Plan.KEEP if keeps else Plan.RECOMPUTE
 
@@ -154,11 +156,11 @@ def choose_plan(work: Work, scalar: bool, held: int) -> Plan:
 def _exceeds_cpu_block(work: Work) -> bool:
     if work.device.type != "cpu" or work.kernels:
         return False
-    return work.N > 2 * work.balance and work.N * work.V * work.sum_size > CPU_BLOCK
+    return 2 * work.balance < work.N and work.N * work.V * work.sum_size > CPU_BLOCK
 
 
 def _even_rows(work: Work, most: int, row_bytes: int) -> int:
-    """At most `most` rows, in whole tiles, such that the last chunk is about as long as the rest."""
+    """At most `most` rows, in whole tiles, so that the last chunk is about as long as the rest."""
     if work.device.type == "cpu":
         most = min(most, max(2 * work.balance, CPU_BLOCK // row_bytes))
     if most >= work.N:
@@ -171,16 +173,16 @@ def _even_rows(work: Work, most: int, row_bytes: int) -> int:
 def forward_rows(work: Work) -> int:
     """Tokens to score at a time when nothing is stored."""
     row = max(work.forward_row(), 1)
-    most = (work.limit() - work._fixed()) // row
+    most = (work.limit() - work.fixed_bytes()) // row
     if most < 1:
-        raise _too_small(work, work._fixed() + row)
+        raise _too_small(work)
     return _even_rows(work, most, row)
 
 
 def chunk_rows(work: Work, held: int) -> int:
     """Tokens in a chunk of Plan.CHUNKS."""
-    base = work.sweep_bytes(0, work.V, slices=False, chunks=True)
-    row = work.sweep_bytes(1, work.V, slices=False, chunks=True) - base
+    base = work.stored_bytes(0, chunks=True)
+    row = work.stored_bytes(1, chunks=True) - base
     return _even_rows(work, (work.limit() - held - base) // row, row)
 
 
@@ -191,7 +193,7 @@ def sweep_blocks(work: Work) -> Blocks:
     options = [
         Blocks(rows, columns, together)
         for together in (True, False)
-        for rows in _cuts(work.N, 128)
+        for rows in _cuts(work.N, 128) + [rows for rows in (32, 8, 1) if rows < work.N]
         for columns in _cuts(work.V, ROW_ALIGNMENT)
     ]
     fitting = [blocks for blocks in options if _bytes(work, blocks) <= limit]
@@ -223,7 +225,8 @@ def _modelled_time(work: Work, blocks: Blocks) -> float:
     return (1 if blocks.together else 2) * (1 + launches) + sums + 0.25 * oversize
 
 
-def _too_small(work: Work, needed: int) -> ValueError:
+def _too_small(work: Work, backward: int = 0) -> ValueError:
+    needed = max(backward, work.fixed_bytes() + work.forward_row())
     return ValueError(
         f"memory_budget is {work.limit():,} bytes, and needs at least {needed:,} for "
         f"{work.N:,} tokens, {work.D:,} features and {work.V:,} words"

@@ -100,7 +100,9 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("linear_log_softmax" if ctx.options[2] else "linear_softmax", WAY_OUT)
+        refuse_double_backward(
+            "linear_log_softmax" if ctx.options[2] else "linear_softmax", WAY_OUT
+        )
         x, weight, bias, output = ctx.saved_tensors
         gradients = softmax_backward(x, weight, bias, *ctx.options, output, upstream)
         return *spread(gradients, ctx.options[4]), *[None] * 6
@@ -128,7 +130,9 @@ def softmax_forward(
     return output
 
 
-@opaque(lambda x, w, b, t, cap, _, __, wanted, *rest: empty_gradients(Head(x, w, b, t, cap), wanted))
+@opaque(
+    lambda x, w, b, t, cap, _, __, wanted, *rest: empty_gradients(Head(x, w, b, t, cap), wanted)
+)
 def softmax_backward(
     x: Tensor,
     weight: Tensor,

@@ -1,0 +1,31 @@
+"""The benchmark's cases under pytest-benchmark: `pytest bench/`."""
+
+from typing import Any
+
+import pytest
+import torch
+
+from nlm.bench.cases import CPU_CASES, GPU_CASES, Case, make_tensors
+from nlm.bench.contenders import eager, ours
+from nlm.bench.measure import stepper
+from nlm.bench.timer import wait_for
+
+GPU = torch.cuda.is_available()
+CASES = [case for case in (GPU_CASES if GPU else CPU_CASES) if not case.graph]
+
+
+@pytest.mark.parametrize("contender", [ours, eager])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_speed(benchmark: Any, case: Case, contender: Any) -> None:
+    device = torch.device("cuda" if GPU else "cpu")
+    tensors = make_tensors(case, device)
+    step = stepper(contender(case, tensors), tensors)
+
+    def finished_step() -> list[torch.Tensor]:
+        results = step()
+        wait_for(device)
+        return results
+
+    finished_step()
+    benchmark.group = case.name
+    assert all(result.isfinite().all() for result in benchmark(finished_step))

@@ -1,0 +1,5 @@
+import sys
+
+from nlm.cli.main import main
+
+sys.exit(main())

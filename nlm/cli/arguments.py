@@ -1,0 +1,41 @@
+"""Options that the commands share."""
+
+import argparse
+
+import torch
+
+from nlm.functional.backends import describe
+
+
+class UsageError(Exception):
+    """The command cannot run as asked. The message says why."""
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_common(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda, cuda:1, mps (default: a GPU if there is one)")
+    parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
+
+
+def open_device(name: str | None) -> tuple[torch.device, str]:
+    """The device to run on, made current, and the backend that will run there."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = torch.device(name or accelerator or "cpu")
+        if device.type != "cpu":
+            if accelerator is None or device.type != accelerator.type:
+                raise UsageError(f"--device is {name}, and torch {torch.__version__} finds none")
+            device = torch.empty(0, device=device).device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+    except RuntimeError as error:
+        raise UsageError(f"--device is {name}: {error}") from error
+    try:
+        return device, describe(device, torch.float32)
+    except (RuntimeError, ValueError) as error:
+        raise UsageError(str(error)) from error

@@ -1,0 +1,252 @@
+"""Every op behaves as PyTorch's own do under autocast, compilation and autograd's odd uses."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import nlm
+from nlm.reference import exact, plain
+from tests.contract.checks import assert_same_bits, check, compare, leaves, run, upstream_for
+from tests.contract.ops import FUNCTIONS, LOSS, LOSSES, OPS, STEP, each, each_dtype
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+PLANS = FUNCTIONS | {name: LOSSES[name] for name in ("loss-chunks", "loss-recompute")}
+
+
+@pytest.fixture
+def compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@each(FUNCTIONS)
+@each_dtype("bfloat16", "float16")
+@pytest.mark.parametrize("backward_inside", [False, True])
+def test_autocast(op, route, dtype, backward_inside):
+    narrow = op.tensors(route, dtype)
+    tensors = leaves(narrow, dtype=torch.float32)
+    with torch.autocast(route.device, dtype, enabled=backward_inside):
+        results = run(torch.autocast(route.device, dtype)(op.formula()), tensors)
+    assert results["output"].dtype == (torch.float32 if op is LOSS else dtype)
+    assert {results[name].dtype for name in results if name != "output"} == {torch.float32}
+    assert (op.kernel in route.launched) == route.kernels
+    compare(op, narrow, results)
+
+
+def test_loss_scaling_saves_small_float16_gradients(route):
+    tensors = leaves(LOSS.tensors(route, torch.float16), dtype=torch.float32)
+    weight = tensors["linear_weight"]
+    wanted = run(LOSS.formula(exact), leaves(tensors, dtype=torch.float64), torch.ones_like)
+    optimizer, scaler = torch.optim.SGD([weight], lr=0.0), torch.amp.GradScaler(route.device)
+    with torch.autocast(route.device, torch.float16):
+        loss = LOSS.formula()(**tensors) * 1e-6
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    truth = wanted["linear_weight"]
+    assert (weight.grad * 1e6 - truth).norm() < 2e-3 * truth.norm()
+
+
+@each(PLANS)
+def test_compiles_whole_and_serves_new_batch_sizes(op, route, compiler):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(op.formula(), backend=counter, fullgraph=True, dynamic=True)
+    graphs = set()
+    for rows in (11, 13, 20, 37):
+        tensors = op.tensors(route, size=(rows, 24, 75))
+        with op.planning():
+            results = run(compiled, leaves(tensors))
+        assert (op.kernel in route.launched) == route.kernels
+        assert_same_bits(results, check(op, route, tensors))
+        route.launched.clear()
+        graphs.add(counter.frame_count)
+    assert len(graphs) == 1
+
+
+def test_inductor_compiles_a_step_into_a_loss(route, compiler):
+    if route.device == "cpu" and route.kernels:
+        pytest.skip("Inductor is slow to start, and the op is the same to it on both routes")
+    cell, head = nlm.RNNCell(8, 16).to(route.device), nlm.LinearSoftmax(16, 50).to(route.device)
+    x, target = torch.randn(6, 8, device=route.device), torch.arange(6, device=route.device)
+    parameters = [*cell.parameters(), *head.parameters()]
+
+    def model():
+        return head(cell(x), target)
+
+    results = [
+        (loss := step(), *torch.autograd.grad(loss, parameters))
+        for step in (model, torch.compile(model, fullgraph=True))
+    ]
+    torch.testing.assert_close(*results)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ours = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "nlm":
+            detach = lambda t: t.detach()  # noqa: E731
+            self.ours.append(
+                (function, torch.utils._pytree.tree_map_only(torch.Tensor, detach, args))
+            )
+        return function(*args, **(kwargs or {}))
+
+
+@each(PLANS)
+def test_registered_ops_pass_opcheck(op, route, compiler):
+    with op.planning():
+        with Calls() as calls:
+            run(op.formula(), leaves(op.tensors(route, torch.bfloat16, (5, 16, 70))))
+        assert len(calls.ours) == (0 if op is STEP and not route.kernels else 2)
+        for function, args in calls.ours:
+            torch.library.opcheck(function, args)
+
+
+@each(OPS)
+def test_backward_twice_leaves_everything_as_it_was(op, route):
+    """Upstream 2 and then 3 (quack 209). The second is the graph's last, and may work in place."""
+    tensors = leaves(op.tensors(route))
+    before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    with op.planning():
+        output = op.formula()(**tensors)
+        upstreams = {factor: factor * upstream_for(output) for factor in (2, 3)}
+        gradients = {
+            factor: torch.autograd.grad(
+                output, trained.values(), upstream, retain_graph=factor == 2
+            )
+            for factor, upstream in upstreams.items()
+        }
+    assert_same_bits(tensors, before)
+    for factor, upstream in upstreams.items():
+        assert torch.equal(upstream, factor * upstream_for(output))
+        results = {"output": output, **dict(zip(trained, gradients[factor], strict=True))}
+        compare(op, before, results, upstream=lambda out, f=factor: f * upstream_for(out))
+
+
+@each(PLANS)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(op, route, reentrant):
+    tensors = leaves(op.tensors(route))
+    with op.planning():
+        output = checkpoint(
+            lambda *values: op.formula()(**dict(zip(tensors, values, strict=True))),
+            *tensors.values(),
+            use_reentrant=reentrant,
+        )
+        output.backward(upstream_for(output))
+    gradients = {name: t.grad for name, t in tensors.items() if t.requires_grad}
+    compare(op, tensors, {"output": output, **gradients})
+
+
+def penalty(function, tensors):
+    output = function(**tensors)
+    x = tensors["input"]
+    (gradient,) = torch.autograd.grad(output, x, upstream_for(output), create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), x)
+
+
+def functional_gradient(function, tensors):
+    return torch.func.grad(lambda x: function(**tensors | {"input": x}).sum())(tensors["input"])
+
+
+def mapped(function, tensors):
+    return torch.vmap(lambda x: function(**tensors | {"input": x}))(tensors["input"][None])
+
+
+def tangent(function, tensors):
+    with torch.no_grad(), forward_ad.dual_level():
+        x = forward_ad.make_dual(tensors["input"], torch.ones_like(tensors["input"]))
+        return forward_ad.unpack_dual(function(**tensors | {"input": x})).tangent
+
+
+@each(FUNCTIONS)
+@pytest.mark.parametrize("use", [penalty, functional_gradient, mapped, tangent])
+def test_higher_derivatives_and_transforms_are_right_or_refused(op, route, use):
+    tensors = leaves(op.tensors(route))
+    if op is STEP and not route.kernels:
+        torch.testing.assert_close(use(op.formula(), tensors), use(op.formula(plain), tensors))
+    else:
+        with pytest.raises(RuntimeError, match=f"{op.function}.* does not support .*; (write|run)"):
+            use(op.formula(), tensors)
+
+
+@each(FUNCTIONS)
+def test_meta_tensors(op, route):
+    tensors = op.tensors(route)
+    on_meta = run(op.formula(), leaves({n: t.to("meta") for n, t in tensors.items()}))
+    for name, result in run(op.formula(), leaves(tensors)).items():
+        assert on_meta[name].is_meta and on_meta[name].shape == result.shape
+
+
+@each(FUNCTIONS)
+def test_inference_mode(op, route):
+    with torch.inference_mode():
+        tensors = op.tensors(route)
+        compare(op, tensors, {"output": op.formula()(**tensors)}, frozen=set(tensors))
+
+
+@each(FUNCTIONS)
+def test_backward_keeps_the_backend_of_its_forward(op, kernels):
+    output = op.formula()(**leaves(op.tensors(kernels)))
+    kernels.launched.clear()
+    with nlm.backend("torch"):
+        output.sum().backward()
+    assert kernels.launched
+
+
+def test_a_step_is_one_launch_forward_and_two_backward(kernels):
+    tensors = leaves(STEP.tensors(kernels))
+    run(torch.autocast(kernels.device, torch.bfloat16)(STEP.formula()), tensors)
+    assert kernels.launched == ["_elman_step", "_elman_gradients", "_elman_gradients"]
+
+
+def test_a_step_with_frozen_weights_skips_their_launch(kernels):
+    frozen = {"weight_ih", "weight_hh", "bias_ih", "bias_hh"}
+    check(STEP, kernels, STEP.tensors(kernels), frozen)
+    assert kernels.launched == ["_elman_step", "_elman_gradients"]
+
+
+@needs_gpu
+@each(PLANS)
+def test_cuda_graph_on_a_side_stream(op, kernels):
+    """Capture fails if the op waits for the device, and a launch on another stream is missed."""
+    tensors, fresh = (
+        leaves(op.tensors(kernels, torch.bfloat16)),
+        op.tensors(kernels, torch.bfloat16),
+    )
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with op.planning():
+        with torch.no_grad():
+            upstream = upstream_for(op.formula()(**tensors))
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run(op.formula(), tensors, lambda _: upstream)
+        with torch.cuda.graph(graph, stream=stream):
+            results = run(op.formula(), tensors, lambda _: upstream)
+    for name, tensor in tensors.items():
+        tensor.detach().copy_(fresh[name])
+    graph.replay()
+    compare(op, fresh, results)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each(FUNCTIONS)
+def test_a_gpu_that_is_not_the_current_one(op, kernels):
+    kernels.device = "cuda:1"
+    check(op, kernels, op.tensors(kernels, torch.bfloat16))
+
+
+@needs_gpu
+@each(FUNCTIONS)
+def test_tf32_only_when_allowed(op, kernels, monkeypatch):
+    tensors = op.tensors(kernels, size=(130, 256, 300))
+    strict = check(op, kernels, tensors)["input"]
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    loose = run(op.formula(), leaves(tensors))["input"]
+    assert 1e-5 < (loose - strict).norm() / strict.norm() < 2e-2

@@ -1,0 +1,77 @@
+"""Working memory, measured at the allocator, stays within the budget under every plan."""
+
+import pytest
+import torch
+
+from nlm.bench.timer import peak_bytes
+from nlm.functional.head import plan
+from tests.contract.checks import leaves
+from tests.contract.ops import LOG_SOFTMAX, LOSS, SOFTMAX, each, each_dtype
+
+MIB = 2**20
+KINDS = {
+    "loss": LOSS,
+    "loss-by-token-capped": LOSS.given(reduction="none", softcap=9.0),
+    "softmax-capped": SOFTMAX.given(softcap=9.0),
+    "log-softmax": LOG_SOFTMAX,
+}
+
+
+def working_memory(op, tensors):
+    """The peak, less the output and the gradients."""
+    trained = [tensor for tensor in tensors.values() if tensor.requires_grad]
+    N, V = len(tensors["input"]), len(tensors["linear_weight"])
+    results = []
+
+    def step():
+        results.append(op.formula()(**tensors))
+        if trained:
+            upstream = results[0].new_ones(()).expand(results[0].shape)
+            results.extend(torch.autograd.grad(results[0], trained, upstream))
+
+    device = tensors["input"].device
+    if device.type == "cuda":  # cuBLAS takes its workspace once for each thread, and keeps it
+        step()
+        results.clear()
+    peak = peak_bytes(step, device)
+    assert results[0].numel() in (1, N, N * V)
+    return peak - sum(result.nbytes for result in results)
+
+
+@each(KINDS)
+@each_dtype()
+@pytest.mark.parametrize("frozen", [(), ("linear_weight", "linear_bias"), "all"], ids=str)
+def test_within_64_mib(op, route, dtype, frozen):
+    if route.kernels and route.device == "cpu":
+        pytest.skip("too large to interpret; the next test plans the same launches")
+    tensors = op.tensors(route, dtype, (1100, 64, 20_011))
+    tensors = leaves(tensors, set(tensors) if frozen == "all" else frozen)
+    assert working_memory(op.given(memory_budget="64MiB"), tensors) <= 64 * MIB
+
+
+@each(KINDS)
+@each_dtype("float32", "bfloat16")
+@pytest.mark.parametrize("size", [(2000, 512, 300), (40, 64, 30_000)], ids=["tall", "wide"])
+def test_within_tight_budgets(op, route, dtype, size):
+    """Budgets near the least that the planner accepts, where every term of its count matters."""
+    if route.kernels and route.device == "cpu":
+        pytest.skip(
+            "too large to interpret; tests/functional/test_plan.py counts the same launches"
+        )
+    tensors = leaves(op.tensors(route, dtype, size))
+    least = 8 * MIB * (route.device == "cuda") + 4 * MIB * (dtype != torch.float32)
+    for budget in (least + MIB, least + 3 * MIB, least + 8 * MIB):
+        assert working_memory(op.given(memory_budget=budget), tensors) <= budget
+
+
+def test_loss_without_a_budget_stays_under_the_cap(fallback):
+    tensors = leaves(LOSS.tensors(fallback, size=(10, 8, 32_000)))
+    for N in (1000, 4000):
+        tensors |= {"input": torch.randn(N, 8).requires_grad_(), "target": torch.arange(N)}
+        for reduction in ("mean", "none"):
+            assert working_memory(LOSS.given(reduction=reduction), tensors) <= plan.CPU_CAP + 64 * N
+
+
+def test_the_meter_sees_a_temporary(route):
+    device = torch.empty(0, device=route.device).device
+    assert 4 * MIB <= peak_bytes(lambda: torch.ones(MIB, device=device).sum(), device) < 5 * MIB

@@ -1,0 +1,98 @@
+"""A wrong argument is refused before any launch, by name."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from nlm import functional as F
+from tests.contract.ops import FUNCTIONS, LOG_SOFTMAX, LOSS, SOFTMAX, STEP, each
+
+HEADS = {"loss": LOSS, "softmax": SOFTMAX, "log-softmax": LOG_SOFTMAX}
+SPOILERS = {
+    "shape": (lambda t: torch.cat([t, t], -1), ValueError, r"has shape \(.*needs \("),
+    "axes": (lambda t: t[None, None], ValueError, r"has shape \(.*needs \("),
+    "dtype": (lambda t: t.half(), TypeError, "has dtype torch.float16, and needs"),
+    "device": (lambda t: t.to("meta"), ValueError, "is on meta, and must be on"),
+    "type": (lambda t: t.tolist(), TypeError, "is a list, and must be a tensor"),
+}
+
+
+@each(FUNCTIONS)
+@pytest.mark.parametrize("spoil, error, words", SPOILERS.values(), ids=SPOILERS)
+def test_a_wrong_tensor(op, route, spoil, error, words):
+    tensors = op.tensors(route)
+    for name in list(tensors)[1:]:
+        with pytest.raises(error, match=f"^{name} {words}"):
+            op.formula()(**tensors | {name: spoil(tensors[name])})
+    assert not route.launched
+
+
+@each(FUNCTIONS)
+def test_a_wrong_input(op, route):
+    tensors = op.tensors(route)
+    with pytest.raises(TypeError, match="input has dtype torch.int64"):
+        op.formula()(**tensors | {"input": tensors["input"].long()})
+    with pytest.raises(ValueError, match=r"input has shape \(\)"):
+        op.formula()(**tensors | {"input": tensors["input"].sum()})
+    with pytest.raises(TypeError, match="input is a NoneType"):
+        op.formula()(**tensors | {"input": None})
+
+
+@each(HEADS)
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        *(("temperature", value) for value in (0, -1.0, float("nan"), float("inf"), "1")),
+        *(("softcap", value) for value in (0, -30.0, True)),
+        *(("memory_budget", value) for value in (0, -5, "lots", "5 parsecs", "", True, 100)),
+    ],
+)
+def test_a_wrong_head_option(op, route, name, value):
+    with pytest.raises((ValueError, TypeError), match=f"^{name} is .*, and (must|needs)"):
+        op.given(**{name: value}).formula()(**op.tensors(route))
+    assert not route.launched
+
+
+@pytest.mark.parametrize(
+    "op, name, value",
+    [(LOSS, "reduction", "batchmean"), (LOSS, "ignore_index", 1.5), (STEP, "nonlinearity", "gelu")],
+    ids=["loss-reduction", "loss-ignore_index", "step-nonlinearity"],
+)
+def test_a_wrong_option(op, route, name, value):
+    with pytest.raises((ValueError, TypeError), match=f"^{name} is {value!r}, and must"):
+        op.given(**{name: value}).formula()(**op.tensors(route))
+
+
+ON_A_GPU = """
+import torch
+from nlm.functional import linear_cross_entropy
+x = torch.ones(1, 8, device="cuda")
+linear_cross_entropy(x, x, torch.tensor([{id}], device="cuda")).item()
+"""
+
+
+@pytest.mark.parametrize("id", [75, -1, 2**40])
+def test_a_loss_target_outside_the_vocabulary(route, id):
+    if route.device == "cuda":  # an assert ends the process's use of the GPU
+        command = [sys.executable, "-c", ON_A_GPU.format(id=id)]
+        assert (
+            "device-side assert" in subprocess.run(command, capture_output=True, text=True).stderr
+        )
+        return
+    tensors = LOSS.tensors(route)
+    tensors["target"][4] = id
+    with pytest.raises(IndexError, match=f"target holds {id}, and needs ids from 0 to 74"):
+        F.linear_cross_entropy(**tensors)
+    assert not route.launched
+
+
+def test_loss_kernels_read_nothing_at_a_wild_target(kernels, monkeypatch):
+    """On a GPU the assert is asynchronous, so the kernels must be safe without it."""
+    monkeypatch.setattr("nlm.functional.head.cross_entropy._labels", lambda target, *_: target)
+    tensors = LOSS.tensors(kernels)
+    tensors["input"].requires_grad_()
+    clean = F.linear_cross_entropy(**tensors, reduction="none")
+    tensors["target"][0] = 2**50
+    assert torch.equal(F.linear_cross_entropy(**tensors, reduction="none")[1:], clean[1:])

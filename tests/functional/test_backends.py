@@ -1,0 +1,81 @@
+"""Which backend runs."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import nlm
+from nlm.functional import backends
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "hip, gpu, dtype, expected",
+    [
+        (None, {"major": 7}, torch.float16, False),
+        (None, {"major": 8}, torch.float16, True),
+        (None, {"major": 12}, torch.float32, True),
+        (None, {"major": 9}, torch.float64, False),
+        ("7.0", {"gcnArchName": "gfx942:sramecc+:xnack-"}, torch.bfloat16, True),
+        ("7.0", {"gcnArchName": "gfx1030"}, torch.bfloat16, False),
+    ],
+)
+def test_auto_on_gpus(monkeypatch, hip, gpu, dtype, expected):
+    monkeypatch.setattr(backends, "HAS_TRITON", True)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(**gpu))
+    with nlm.backend("auto"):
+        assert backends.takes_kernels(torch.device("cuda", 0), dtype) is expected
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps", "meta"])
+def test_auto_elsewhere_is_the_fallback(device):
+    with nlm.backend("auto"):
+        assert not backends.takes_kernels(torch.device(device), torch.float32)
+
+
+def test_triton_never_falls_back(kernels, monkeypatch):
+    with pytest.raises(TypeError, match="got torch.float64"):
+        nlm.RNNCell(2, 2).double()(torch.ones(2, dtype=torch.float64))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(RuntimeError, match="got tensors on cpu.*TRITON_INTERPRET=1"):
+        nlm.RNNCell(2, 2)(torch.ones(2))
+
+
+def test_the_setting_is_checked_and_restored(fallback):
+    with pytest.raises(ValueError, match="backend is 'cuda'"), nlm.backend("cuda"):
+        pass
+    with pytest.raises(KeyError), nlm.backend("triton"):
+        raise KeyError
+    assert backends.describe(torch.device("cpu"), torch.float32) == "torch"
+
+
+def test_the_environment_alone_runs_the_kernels_on_a_cpu(kernels):
+    code = "import sys, torch, nlm; nlm.RNNCell(2, 2)(torch.ones(2)); print(*sys.modules)"
+    done = python(code, NLM_BACKEND="triton", TRITON_INTERPRET="1")
+    assert "nlm.kernels.recurrent.elman" in done.stdout.split()
+    assert "NLM_BACKEND is 'fast'" in python(code, NLM_BACKEND="fast").stderr
+
+
+def test_without_triton_everything_runs_on_the_fallback():
+    done = python(
+        """
+import sys
+sys.modules["triton"] = None
+import torch, nlm, nlm.cli.main
+nlm.LinearSoftmax(3, 4)(nlm.RNNCell(2, 3)(torch.ones(1, 2)), torch.tensor([1])).backward()
+print("trained")
+with nlm.backend("triton"):
+    nlm.RNNCell(2, 3)(torch.ones(2))
+"""
+    )
+    assert done.stdout == "trained\n"
+    assert "needs Triton, which is not installed" in done.stderr

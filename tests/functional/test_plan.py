@@ -1,0 +1,137 @@
+"""The planner's choices, and what the kernels' route allocates at full size (on meta tensors)."""
+
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nlm.bench.cases import GPU_CASES, LOSS, make_tensors
+from nlm.functional.head import plan
+from nlm.functional.head.arguments import budget_in_bytes
+from nlm.functional.head.plan import Plan, Wanted, Work, choose_plan
+from tests.conftest import Route
+from tests.contract import ops
+from tests.contract.checks import check, leaves, run
+
+MIB, GIB = 2**20, 2**30
+META = torch.device("meta")
+CASES = {case.name: case for case in GPU_CASES if case.op == LOSS}
+
+
+def llama(N=4096, budget=None, dtype=torch.bfloat16, wanted=(True, True, False)):
+    return Work(N, 4096, 128_256, dtype, META, True, False, Wanted(*wanted), budget)
+
+
+@pytest.mark.parametrize(
+    "work, scalar, expected",
+    [
+        (llama(wanted=(False, False, False)), True, Plan.EVALUATE),
+        (llama(), True, Plan.KEEP),
+        (llama(), False, Plan.KEEP),
+        (llama(N=100_000), True, Plan.CHUNKS),
+        (llama(N=100_000), False, Plan.RECOMPUTE),
+        (llama(budget=GIB // 2), True, Plan.RECOMPUTE),
+        (llama(budget=GIB // 2, wanted=(True, False, False)), True, Plan.CHUNKS),
+        (llama(dtype=torch.float16), True, Plan.RECOMPUTE),
+    ],
+)
+def test_the_plan(work, scalar, expected):
+    assert choose_plan(work, scalar, held=0) is expected
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_benchmark_shapes_keep_their_exponentials_by_default(case):
+    wanted = Wanted(True, not case.frozen, case.bias)
+    capped = case.softcap is not None
+    work = Work(
+        case.rows, case.features, case.width, torch.bfloat16, META, True, capped, wanted, None
+    )
+    assert choose_plan(work, True, held=0) is Plan.KEEP
+
+
+def test_a_fifth_product_only_when_the_sum_of_dx_does_not_fit():
+    assert plan.sweep_blocks(llama(budget=256 * MIB)).together
+    assert not plan.sweep_blocks(llama(budget=64 * MIB)).together
+
+
+@pytest.mark.parametrize("budget", [64 * MIB, 300 * MIB, 3 * GIB, None])
+@pytest.mark.parametrize("name", ["gemma2-2b", "word-lm", "finetune-frozen"])
+def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, budget):
+    """Every block that the kernels' route makes comes from `torch.empty`, so count those."""
+    case, plain_empty, held = CASES[name], torch.empty, {"now": 0, "peak": 0}
+
+    def change(size):
+        held["now"] += size
+        held["peak"] = max(held.values())
+
+    def empty(*args, **options):
+        tensor = plain_empty(*args, **options)
+        change(tensor.nbytes)
+        weakref.finalize(tensor.untyped_storage(), change, -tensor.nbytes)
+        return tensor
+
+    tensors = make_tensors(case, META)
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr("nlm.functional.head.gradients.product", lambda *_: None)
+    results = run(ops.LOSS.given(memory_budget=budget, **case.options).formula(), tensors)
+    working = held["peak"] - sum(result.nbytes for result in results.values())
+    assert 4 * MIB < working <= (budget or plan.GPU_CAP)
+
+
+@pytest.mark.parametrize(
+    "name, frozen, products",
+    [
+        ("loss-keep", (), 3),
+        ("loss-chunks", (), 3),
+        ("loss-recompute", (), 4),
+        ("loss-two-sweeps", (), 5),
+        ("loss-keep", ("linear_weight",), 2),
+        ("loss-chunks", ("input",), 2),
+        ("loss-two-sweeps", ("linear_weight",), 3),
+        ("loss-two-sweeps", ("input",), 3),
+        ("loss-keep", ("input", "linear_weight"), 1),
+    ],
+)
+def test_the_number_of_products(fallback, monkeypatch, name, frozen, products):
+    op, plain_addmm, multiplications = ops.LOSSES[name], torch.Tensor.addmm_, []
+
+    def addmm_(out, a, b, **options):
+        multiplications.append(a.numel() * b.shape[1])
+        return plain_addmm(out, a, b, **options)
+
+    monkeypatch.setattr(torch.Tensor, "addmm_", addmm_)
+    with op.planning():
+        run(op.formula(), leaves(op.tensors(fallback, size=(80, 8, 100)), ("linear_bias", *frozen)))
+    assert sum(multiplications) == products * 80 * 8 * 100
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    size=st.tuples(st.integers(1, 400), st.integers(1, 40), st.integers(2, 3000)),
+    budget=st.integers(400_000, 4_000_000),
+    op=st.sampled_from([ops.LOSS, ops.LOSS.given(reduction="none"), ops.LOG_SOFTMAX]),
+)
+def test_any_budget_gives_the_same_result(size, budget, op):
+    route = Route(kernels=False, device="cpu")
+    torch.manual_seed(0)
+    check(op.given(memory_budget=budget), route, op.tensors(route, size=size))
+
+
+def test_a_budget_too_small_is_refused_in_forward_and_says_what_would_do(fallback):
+    tensors = leaves(ops.LOSS.tensors(fallback, size=(300, 64, 5000)))
+    with pytest.raises(
+        ValueError, match="memory_budget is 1,000 bytes, and needs at least"
+    ) as error:
+        ops.LOSS.given(memory_budget=1000).formula()(**tensors)
+    needed = int(str(error.value).split("at least ")[1].split()[0].replace(",", ""))
+    check(ops.LOSS.given(memory_budget=needed), fallback, tensors)
+
+
+@pytest.mark.parametrize(
+    "text, size",
+    [("512MiB", 2**29), ("1.5 GiB", 3 * 2**29), ("2gb", 2 * 10**9), ("4096", 4096), (1e9, 10**9)],
+)
+def test_sizes(text, size):
+    assert budget_in_bytes(text) == size

@@ -1,0 +1,82 @@
+"""Tuned tables, and the launchers' twins."""
+
+import inspect
+import json
+
+import pytest
+import torch
+
+from nlm.fallback import head as head_twins
+from nlm.fallback import recurrent as step_twins
+from nlm.kernels.head import launchers, tiling
+from nlm.kernels.head.operands import Head, Partials, Totals
+from nlm.kernels.recurrent import elman
+from nlm.kernels.runtime import tiles
+from nlm.kernels.runtime.chips import TARGETS
+from nlm.reference import exact
+from tests.contract.ops import LOSS
+
+H100 = TARGETS["sm_90"]
+PROBLEM = tiles.Problem("head", torch.bfloat16, 0, 4096)
+FORMAT_1 = """{"format": 1, "chips": {"H100": {"head/bfloat16/rows=any/depth=4096":
+{"rows": 128, "columns": 128, "depth": 64, "warps": 4, "stages": 3, "parts": 2, "resident": 0}}}}"""
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.setenv("NLM_TILES", str(tmp_path / "tiles.json"))
+    tiles.forget_tables()
+    yield tmp_path / "tiles.json"
+    tiles.forget_tables()
+
+
+def test_a_format_1_table_overrides_the_rule_for_its_chip_and_problem_alone(table):
+    table.write_text(FORMAT_1)
+    assert tiles.choose(tiling.candidates, H100, PROBLEM) == tiling.SQUARE
+    assert tiles.choose(tiling.candidates, H100, PROBLEM._replace(depth=2048)) == tiling.WIDE
+    assert tiles.choose(tiling.candidates, TARGETS["sm_80"], PROBLEM) == tiling.WIDE_ONCE
+    assert tiles.table_as_json(tiles.load_table(table)) == json.loads(FORMAT_1)
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        (FORMAT_1[:50], "Unterminated"),
+        (FORMAT_1.replace('"format": 1', '"format": 99'), "format 99"),
+        (FORMAT_1.replace('"warps"', '"wraps"'), "not a table of tiles"),
+        ("[]", "not a table of tiles"),
+    ],
+)
+def test_a_damaged_table_warns_and_leaves_the_rule(table, text, cause):
+    table.write_text(text)
+    with pytest.warns(UserWarning, match=f"tiles.json.*{cause}"):
+        assert tiles.choose(tiling.candidates, H100, PROBLEM) == tiling.WIDE
+
+
+def test_batch_sizes_fall_into_three_classes():
+    assert {tiles.row_class(rows) for rows in range(100_000)} == {16, 64, 0}
+
+
+def test_each_twin_takes_its_launchers_arguments():
+    pairs = [(getattr(launchers, name), getattr(head_twins, name)) for name in launchers.__all__]
+    for launcher, twin in [*pairs, (elman.elman_step, step_twins.elman_step)]:
+        parameters = inspect.signature(launcher).parameters.values()
+        required = [p.name for p in parameters if p.default is p.empty]
+        assert required == list(inspect.signature(twin).parameters)
+
+
+def test_partials_of_vocabulary_shards_combine_into_the_whole_loss(route):
+    run = launchers if route.kernels else head_twins
+    tensors = LOSS.tensors(route, size=(9, 16, 200))
+    head = Head(tensors["input"], tensors["linear_weight"], tensors["linear_bias"], 1.0, None)
+    labels = tensors["target"].clamp(min=-1)
+    shards = [head.words(slice(0, 70)), head.words(slice(70, 200))]
+    own = sum(run.target_scores(shard, labels) for shard in shards)
+    shifts, sums, widths = zip(
+        *(run.exponentials(s, labels, own, None) for s in shards), strict=True
+    )
+    losses, *totals = torch.empty(4, 9, device=route.device)
+    partials = Partials(torch.cat(shifts, 1), torch.cat(sums, 1), widths[0])
+    run.combine(head, partials, labels, own, losses, Totals(*totals), None)
+    wanted = exact.linear_cross_entropy(**tensors, reduction="none")
+    torch.testing.assert_close(losses, wanted.float())

@@ -1,0 +1,108 @@
+"""What is public, and which way imports point. A released name or argument is never removed."""
+
+import ast
+import doctest
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nlm
+from nlm.cli.main import make_parser
+
+ROOT = Path(__file__).parents[2]
+HEAD = "linear_bias=None, temperature=1.0, softcap=None, memory_budget=None"
+SIGNATURES = {
+    "backend": "(name)",
+    "LinearSoftmax": "(in_features, vocab_size, bias=True, device=None, dtype=None, *, "
+    "softcap=None, memory_budget=None)",
+    "LinearSoftmax.forward": "(self, input, target=None, *, reduction='mean', ignore_index=None, "
+    "temperature=1.0)",
+    "RNNCell": "(input_size, hidden_size, bias=True, nonlinearity='tanh', device=None, dtype=None)",
+    "RNNCell.forward": "(self, input, hx=None)",
+    "functional.linear_softmax": f"(input, linear_weight, *, {HEAD})",
+    "functional.linear_log_softmax": f"(input, linear_weight, *, {HEAD})",
+    "functional.linear_cross_entropy": "(input, linear_weight, target, *, linear_bias=None, "
+    "reduction='mean', ignore_index=None, temperature=1.0, softcap=None, memory_budget=None)",
+    "functional.rnn_step": "(input, hx, weight_ih, weight_hh, bias_ih=None, bias_hh=None, *, "
+    "nonlinearity='tanh')",
+}
+# A package may import only those that come after it.
+LAYERS = [
+    "cli",
+    "training",
+    "bench",
+    "text",
+    "models",
+    "layers",
+    "functional",
+    "fallback",
+    "kernels",
+]
+
+
+def public(name):
+    value = nlm
+    for part in name.split("."):
+        value = getattr(value, part)
+    return value
+
+
+def test_public_names():
+    names = {*nlm.__all__, *(f"functional.{name}" for name in nlm.functional.__all__)}
+    assert names == {"functional"} | {name for name in SIGNATURES if "forward" not in name}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    parameters = inspect.signature(public(name)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train FILE --tokens characters --steps 3 --seed 1 --device cpu --json",
+        "bench --op rnn_step --quick --out FILE --device cpu --json",
+    ],
+)
+def test_flags(line):
+    options = vars(make_parser().parse_args(line.split()))
+    assert set(options) - {"command", "file"} == set(re.findall(r"--(\w+)", line))
+
+
+@pytest.mark.parametrize("name", [name for name in SIGNATURES if "forward" not in name])
+def test_docstring_examples(name):
+    module = importlib.import_module(public(name).__module__)
+    [example] = doctest.DocTestFinder(recurse=False).find(public(name), name, module)
+    assert doctest.DocTestRunner().run(example) == (0, len(example.examples)) != (0, 0)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/head.md", "docs/recurrent.md"])
+def test_the_manuals_examples(page):
+    text = (ROOT / page).read_text(encoding="utf-8").replace("```\n", "\n")
+    example = doctest.DocTestParser().get_doctest(text, {}, page, page, 0)
+    assert doctest.DocTestRunner().run(example) == (0, len(example.examples)) != (0, 0)
+
+
+def test_importing_nlm_loads_neither_triton_nor_the_commands():
+    command = [sys.executable, "-c", "import sys, nlm; print(*sys.modules)"]
+    loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "nlm.functional" in loaded
+    assert not loaded & {"triton", "nlm.cli", "nlm.bench", "nlm.training", "kernels", "bench"}
+
+
+@pytest.mark.parametrize("layer", [*LAYERS, "reference"])
+def test_imports_point_one_way(layer):
+    allowed = {layer} if layer == "reference" else {*LAYERS[LAYERS.index(layer) :], "reference"}
+    paths = list((ROOT / "nlm" / layer).resolve().rglob("*.py"))
+    assert paths
+    for path in paths:
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        imports = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
+        assert set(re.findall(r"\bnlm\.(\w+)", " ".join(imports))) <= allowed, path
