@@ -25,10 +25,11 @@ def launch(
     if 0 in grid:
         return
     options["enable_fp_fusion"] = True  # the default until Triton 3.10
-    if device.type == "meta":
+    kind = device.type
+    if kind == "meta":
         if collectors:
             collectors[-1](kernel.run(*args, grid=grid, warmup=True, **options))
-    elif device.type == "cuda" and device.index != torch.cuda.current_device():
+    elif kind == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             kernel.run(*args, grid=grid, warmup=False, **options)
     else:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 NAMES = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -41,30 +42,31 @@ def backend(name: str) -> Iterator[None]:
         _Setting.name = previous
 
 
-def takes_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
+    """Whether an op on `input`'s device that computes in `dtype` runs the kernels."""
     name = _Setting.name
     if name not in NAMES:
         raise ValueError(f"NLM_BACKEND is {name!r}, and must be one of {NAMES}")
     if name == "torch":
         return False
     if name == "auto":
-        return HAS_TRITON and _supported(device) and dtype in KERNEL_DTYPES
+        return input.is_cuda and HAS_TRITON and _supported(input.device) and dtype in KERNEL_DTYPES
     if not HAS_TRITON:
         raise RuntimeError('the "triton" backend needs Triton, which is not installed')
     if dtype not in KERNEL_DTYPES:
         raise TypeError(f'the "triton" backend got {dtype}, and needs one of {KERNEL_DTYPES}')
-    interpreted = device.type == "cpu" and _interpreting()
-    if not (_supported(device) or interpreted or device.type == "meta"):
+    interpreted = input.is_cpu and _interpreting()
+    if not (interpreted or input.is_meta or (input.is_cuda and _supported(input.device))):
         raise RuntimeError(
-            f'the "triton" backend got tensors on {device}, and needs an NVIDIA GPU of sm_80 or '
-            f"later, an AMD GPU in {AMD_CHIPS}, or CPU tensors with TRITON_INTERPRET=1"
+            f'the "triton" backend got tensors on {input.device}, and needs an NVIDIA GPU of sm_80 '
+            f"or later, an AMD GPU in {AMD_CHIPS}, or CPU tensors with TRITON_INTERPRET=1"
         )
     return True
 
 
 def describe(device: torch.device, dtype: torch.dtype) -> str:
     """The backend that ops on such tensors take, in words."""
-    if not takes_kernels(device, dtype):
+    if not takes_kernels(torch.empty(0, device=device), dtype):
         return "torch"
     return "triton, interpreted" if _interpreting() else "triton"
 
@@ -74,7 +76,5 @@ def _interpreting() -> bool:
 
 
 def _supported(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
     gpu = torch.cuda.get_device_properties(device)
     return gpu.gcnArchName.startswith(AMD_CHIPS) if torch.version.hip else gpu.major >= 8

@@ -45,7 +45,7 @@ def common_dtype(names: tuple[str, ...], tensors: tuple[Tensor | None, ...]) -> 
     dtype, device = input.dtype, input.device
     if dtype not in FLOATS:
         raise TypeError(f"{names[0]} has dtype {dtype}, and needs one of {FLOATS}")
-    cast = None if dtype is torch.float64 else autocast_dtype(device)
+    cast = None if dtype is torch.float64 else autocast_dtype(input)
     for name, value in zip(names[1:], tensors[1:], strict=True):
         # A small step takes tens of microseconds, so the usual case is settled without a call.
         if type(value) in PLAIN and value.dtype is dtype and value.device == device:  # type: ignore[union-attr]

@@ -70,7 +70,7 @@ def rnn_step(
     if not batched:
         input, hx = input[None], hx[None]
     tensors = (input, hx, weight_ih, weight_hh, bias_ih, bias_hh)
-    if not takes_kernels(input.device, dtype):
+    if not takes_kernels(input, dtype):
         output = fallback.elman_step(*tensors, nonlinearity, dtype)
     else:
         refuse_transforms("rnn_step on the kernels", WAY_OUT)

@@ -26,7 +26,7 @@ def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..
     def register(function: Callable[..., R]) -> Callable[..., R]:
         @functools.wraps(function)
         def body(*args: Any, **kwargs: Any) -> R:
-            if autocast_dtype(args[0].device) is None:
+            if autocast_dtype(args[0]) is None:
                 return function(*args, **kwargs)
             with torch.autocast(args[0].device.type, enabled=False):
                 return function(*args, **kwargs)
@@ -42,8 +42,9 @@ def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..
     return register
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    kind = device.type
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    # `device.type` formats a string, which shows in the time of a small step.
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
     active = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if active else None
 

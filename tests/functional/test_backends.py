@@ -33,13 +33,13 @@ def test_auto_on_gpus(monkeypatch, hip, gpu, dtype, expected):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(**gpu))
     with nlm.backend("auto"):
-        assert backends.takes_kernels(torch.device("cuda", 0), dtype) is expected
+        assert backends.takes_kernels(SimpleNamespace(is_cuda=True, device=0), dtype) is expected
 
 
-@pytest.mark.parametrize("device", ["cpu", "mps", "meta"])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_auto_elsewhere_is_the_fallback(device):
     with nlm.backend("auto"):
-        assert not backends.takes_kernels(torch.device(device), torch.float32)
+        assert not backends.takes_kernels(torch.empty(0, device=device), torch.float32)
 
 
 def test_triton_never_falls_back(kernels, monkeypatch):

@@ -75,7 +75,7 @@ def linear_cross_entropy(
         None if softcap is None else positive("softcap", softcap),
         -100 if ignore_index is None else ignore_index,
         reduction,
-        takes_kernels(x.device, x.dtype),
+        takes_kernels(x, x.dtype),
         [wants_gradient(x), wants_gradient(weight), wants_gradient(bias)],
         budget_in_bytes(memory_budget),
     )

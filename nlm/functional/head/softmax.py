@@ -72,7 +72,7 @@ def _apply(
         positive("temperature", temperature),
         None if softcap is None else positive("softcap", softcap),
         log,
-        takes_kernels(x.device, x.dtype),
+        takes_kernels(x, x.dtype),
         [wants_gradient(x), wants_gradient(weight), wants_gradient(bias)],
         budget_in_bytes(memory_budget),
     )
