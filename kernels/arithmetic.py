@@ -82,3 +82,15 @@ def add_product(
         b = tl.load(b_rows[None, :] + (start + d)[:, None] * b_step, b_in, 0.0)
         total = tl.dot(a.to(DTYPE), b.to(DTYPE), total, input_precision=PRECISION)
     return total
+
+
+@triton.jit
+def draw(mass: tl.tensor, uniform: tl.tensor) -> tl.tensor:
+    """For each row of `mass`, a column drawn in proportion to it, from its running sum.
+
+    However the sums round, a column without mass is drawn only from a row that has none.
+    """
+    lane = tl.arange(0, mass.shape[1])[None, :]
+    past = tl.cumsum(mass, 1) > uniform * tl.sum(mass, 1)[:, None]
+    first = tl.min(tl.where(past & (mass > 0.0), lane, mass.shape[1]), 1)
+    return tl.minimum(first, tl.max(tl.where(mass > 0.0, lane, 0), 1))

@@ -42,7 +42,8 @@ def take_route(name, monkeypatch):
 
 def watch_kernels(route, monkeypatch):
     """Record every launch, and make the fallback fail if it is reached."""
-    from nlm.fallback import head, recurrent
+    from nlm.fallback import recurrent
+    from nlm.fallback.head import launchers as head
     from nlm.kernels.head import exponentials, launchers
 
     kind = type(exponentials._exponentials)

@@ -1,13 +1,14 @@
 """From partial sums to a loss or to probabilities."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nlm.kernels.arithmetic import LOG2_E, log1p
-from nlm.kernels.head.exponentials import LOWEST, exponentials
-from nlm.kernels.head.operands import Head, Partials, Totals
-from nlm.kernels.head.scores import times_slope
+from nlm.kernels.head.exponentials import exponentials
+from nlm.kernels.head.operands import Extras, Head, Partials, Totals
+from nlm.kernels.head.scores import LOWEST, times_slope
 from nlm.kernels.runtime.launch import count_tiles, launch
 
 PARTIALS = tl.constexpr(512)  # read in one step
@@ -16,9 +17,9 @@ SPAN = 4096  # stored values rescaled in one step
 
 @triton.jit
 def _merge(
-    shifts: tl.tensor, sums: tl.tensor, tiles: tl.tensor, coldness: tl.tensor
+    shifts: tl.tensor, sums: tl.tensor, tiles: tl.tensor, coldness: tl.tensor, least: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One token's highest and lowest shift, and its whole sum under the highest."""
+    """One token's highest shift (or `least`), its lowest, and its whole sum under the highest."""
     lane = tl.arange(0, PARTIALS)
     highs = tl.full((PARTIALS,), LOWEST, tl.float32)
     lows = tl.full((PARTIALS,), float("inf"), tl.float32)
@@ -27,7 +28,7 @@ def _merge(
         shift = tl.load(shifts + start + lane, inside, LOWEST)
         highs = tl.maximum(highs, shift)
         lows = tl.where(inside, tl.minimum(lows, shift), lows)
-    highest = tl.max(highs, 0)
+    highest = tl.maximum(tl.max(highs, 0), least)
     terms = tl.zeros((PARTIALS,), tl.float32)
     for start in range(0, tiles, PARTIALS):
         inside = start + lane < tiles
@@ -51,8 +52,8 @@ def _span(
 def _combine(
     shifts: tl.tensor, sums: tl.tensor, target: tl.tensor, target_score: tl.tensor,
     stored: tl.tensor, losses: tl.tensor, row_shift: tl.tensor, row_others: tl.tensor,
-    row_total: tl.tensor, tiles: tl.tensor, V: tl.tensor, offset: tl.tensor,
-    stored_row: tl.tensor, coldness: tl.tensor, softcap: tl.tensor,
+    row_total: tl.tensor, row_log_total: tl.tensor, tiles: tl.tensor, V: tl.tensor,
+    offset: tl.tensor, stored_row: tl.tensor, coldness: tl.tensor, softcap: tl.tensor,
     WIDTH: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """loss = log(others + exp(target's logit - shift)) - (target's logit - shift).
@@ -62,11 +63,13 @@ def _combine(
     """
     n = tl.program_id(0).to(tl.int64)
     shifts += n * tiles
-    shift, lowest, others = _merge(shifts, sums + n * tiles, tiles, coldness)
     word, score = tl.load(target + n), tl.load(target_score + n)
+    shift, lowest, others = _merge(shifts, sums + n * tiles, tiles, coldness, score)
     gap = (shift - score) * coldness
     own = tl.exp2(-gap * LOG2_E)
-    tl.store(losses + n, tl.where(word < 0, 0.0, gap + log1p(others + (own - 1.0))))
+    log_total = log1p(others + (own - 1.0))
+    tl.store(losses + n, tl.where(word < 0, 0.0, gap + log_total))
+    tl.store(row_log_total + n, log_total)
     tl.store(row_shift + n, shift)
     tl.store(row_others + n, others)
     tl.store(row_total + n, others + own)
@@ -87,23 +90,19 @@ def _combine(
 
 
 def combine(
-    head: Head,
-    partials: Partials,
-    target: Tensor,
-    target_score: Tensor,
-    losses: Tensor,
-    totals: Totals,
-    stored: Tensor | None,
-) -> None:
-    """Fill `losses` and `totals`, and finish `stored` so that stored / total is dloss / dlogit."""
+    head: Head, partials: Partials, target: Tensor, target_score: Tensor, stored: Tensor | None
+) -> Totals:
+    """Also finishes `stored`, the exponentials, so that stored / total is dloss / dlogit."""
     N, tiles = partials.sums.shape
+    totals = Totals(*(torch.empty(N, dtype=torch.float32, device=target.device) for _ in range(5)))
     launch(
         _combine, (N,), target.device,
-        partials.shifts, partials.sums, target, target_score, stored, losses, *totals,
+        partials.shifts, partials.sums, target, target_score, stored, *totals,
         tiles, 0 if stored is None else stored.shape[1], head.offset,
         0 if stored is None else stored.stride(0), head.coldness, head.softcap,
         WIDTH=partials.width, SPAN=SPAN,
     )  # fmt: skip
+    return totals
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -120,7 +119,7 @@ def _normalise(
     n = tl.program_id(0).to(tl.int64)
     out += n * V
     shifts += n * tiles
-    shift, _, total = _merge(shifts, sums + n * tiles, tiles, coldness)
+    shift, _, total = _merge(shifts, sums + n * tiles, tiles, coldness, LOWEST)
     for step in tl.static_range(STEPS):
         v, tile_shift = _span(shifts, (tl.program_id(1) * STEPS + step) * SPAN, V, WIDTH, SPAN)
         values = tl.load(out + v, v < V, 0.0).to(tl.float32)
@@ -134,7 +133,7 @@ def _normalise(
 
 def softmax(head: Head, out: Tensor, log: bool) -> None:
     """Fill the contiguous `out` with probabilities, or with their logarithms."""
-    partials = exponentials(head, None, None, out, log)
+    partials = exponentials(head, None, None, out, Extras(log))
     N, V = out.shape
     steps = 2
     launch(

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import LOG2_E, indices
 from nlm.kernels.head import operands
-from nlm.kernels.head.operands import Head, Partials
+from nlm.kernels.head.operands import Extras, Head, Partials
 from nlm.kernels.head.scores import (
+    LOWEST,
     load_bias,
     locate,
     product_tile,
@@ -26,7 +27,6 @@ from nlm.kernels.head.tiling import launch_tiles, tile_for
 from nlm.kernels.runtime.launch import count_tiles
 
 HEADROOM = tl.constexpr(operands.HEADROOM)
-LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit(do_not_specialize=["N", "offset"])
@@ -35,7 +35,8 @@ def _exponentials(
     N: tl.tensor, V: tl.tensor, width: tl.tensor, offset: tl.tensor,
     x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
     bias_step: tl.tensor, out_row: tl.tensor, coldness: tl.tensor, softcap: tl.tensor,
-    target: tl.tensor, target_score: tl.tensor, shifts: tl.tensor, sums: tl.tensor,
+    target: tl.tensor, anchor: tl.tensor, word_weight: tl.tensor, shifts: tl.tensor,
+    sums: tl.tensor, peaks: tl.tensor, places: tl.tensor, moments: tl.tensor, weighted: tl.tensor,
     D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_D: tl.constexpr,
     PARTS: tl.constexpr, PRECISION: tl.constexpr, LOADS: tl.constexpr, STORES: tl.constexpr,
     ALIGN: tl.constexpr, PERSISTENT: tl.constexpr, QUICK: tl.constexpr, LOG: tl.constexpr,
@@ -43,10 +44,10 @@ def _exponentials(
     """E = exp((score - shift) * coldness), and its sum along each row of each tile.
 
     A program owns BLOCK_N x BLOCK_V tiles. It reads X and W, and writes E (its logarithm with LOG,
-    nothing if `out` is None) and two floats for each row of the tile.
+    nothing if `out` is None) and the partials that are not None for each row of the tile.
 
-    Without a target the shift is the tile's own row maximum. With one it is the target's score,
-    the same in every tile, unless the maximum is more than HEADROOM above that.
+    Without an anchor the shift is the tile's own row maximum. With one it is the anchor, the same
+    in every tile, unless the maximum is more than HEADROOM above that.
     """
     STRIP: tl.constexpr = BLOCK_V // PARTS
     token_blocks, word_blocks = tl.cdiv(N, BLOCK_N), tl.cdiv(V, BLOCK_V)
@@ -64,33 +65,54 @@ def _exponentials(
 
         scores = ()
         highest = tl.full((BLOCK_N,), LOWEST, tl.float32)
+        mean = tl.zeros((BLOCK_N,), tl.float32)
+        lane = tl.arange(0, STRIP)
         for part in tl.static_range(PARTS):
             score = scores_of(biased[part], V - v0 - part * STRIP, softcap, QUICK)
+            if word_weight is not None:
+                word = v0 + part * STRIP + lane
+                share = tl.load(word_weight + word, word < V, 0.0)[None, :]
+                mean += tl.sum(tl.where((word < V)[None, :], score, 0.0) * share, 1)
             if target is not None:
-                hit = tl.arange(0, STRIP)[None, :] == column - part * STRIP
-                score = tl.where(hit, -float("inf"), score)
+                score = tl.where(lane[None, :] == column - part * STRIP, -float("inf"), score)
             highest = tl.maximum(highest, tl.max(score, 1))
             scores += (score,)
+        slot = n * word_blocks + word_block
+        if word_weight is not None:
+            tl.store(weighted + slot, mean, n < N)
 
         shift = highest
-        if target is not None:
-            usual = tl.maximum(tl.load(target_score + n, n < N, 0.0), LOWEST)
+        if anchor is not None:
+            usual = tl.maximum(tl.load(anchor + n, n < N, 0.0), LOWEST)
             shift = tl.where((highest - usual) * coldness > HEADROOM, highest, usual)
 
-        total = tl.zeros((BLOCK_N,), tl.float32)
+        total, moment = tl.zeros((BLOCK_N,), tl.float32), tl.zeros((BLOCK_N,), tl.float32)
+        place = tl.full((BLOCK_N,), BLOCK_V, tl.int32)
         for part in tl.static_range(PARTS):
             below = scores[part] - shift[:, None]
             values = tl.exp2(below * (coldness * LOG2_E))
             total += tl.sum(values, 1)
+            if peaks is not None:
+                gap = tl.maximum(scores[part] - highest[:, None], LOWEST)
+                moment += tl.sum(values * gap, 1)
+                first = tl.min(tl.where(gap == 0.0, lane[None, :], BLOCK_V), 1)
+                place = tl.minimum(place, first + part * STRIP)
             if out is not None:
                 if LOG:
                     values = below * coldness
+                    if target is not None and softcap is not None:
+                        # Where the cap is flat the gradient is 0, which a rounded log would miss.
+                        values = tl.where(tl.abs(scores[part]) == 1.0, -float("inf"), values)
                 elif target is not None:
                     values = times_slope(values, scores[part], softcap)
                 store_strip(out, values, n0, v0 + part * STRIP, N, width, out_row, STORES)
 
-        tl.store(shifts + n * word_blocks + word_block, shift, n < N)
-        tl.store(sums + n * word_blocks + word_block, total, n < N)
+        tl.store(shifts + slot, shift, n < N)
+        tl.store(sums + slot, total, n < N)
+        if peaks is not None:
+            tl.store(peaks + slot, highest, n < N)
+            tl.store(places + slot, offset + tl.minimum(v0 + place, V - 1), n < N)
+            tl.store(moments + slot, moment, n < N)
 
 
 def exponentials(
@@ -98,16 +120,30 @@ def exponentials(
     target: Tensor | None,
     target_score: Tensor | None,
     out: Tensor | None,
-    log: bool = False,
+    extras: Extras,
 ) -> Partials:
     """Sum each token's exponentials by vocabulary tile, and store them in `out` if it is given.
 
-    With a target, what is stored is multiplied by the cap's slope, and is zero at the target and in
-    any padding of `out`. A negative target marks an ignored token.
+    With a target, stored exponentials are shifted by its score and multiplied by the cap's slope.
+    They are zero at the target and in any padding of `out`. A negative target marks an ignored
+    token.
     """
     tile = tile_for(head)
     shape = (len(head.x), count_tiles(len(head.weight), tile.columns))
-    shifts = torch.empty(shape, dtype=torch.float32, device=head.x.device)
-    sums = torch.empty(shape, dtype=torch.float32, device=head.x.device)
-    launch_tiles(_exponentials, head, tile, out, target, target_score, shifts, sums, LOG=log)
-    return Partials(shifts, sums, tile.columns)
+
+    def partial(dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=head.x.device)
+
+    partials = Partials(partial(), partial(), tile.columns)
+    if extras.statistics:
+        partials = partials._replace(
+            peaks=partial(), places=partial(torch.int32), moments=partial()
+        )
+    if extras.word_weight is not None:
+        partials = partials._replace(weighted=partial())
+    launch_tiles(
+        _exponentials, head, tile, out, target, None if extras.log else target_score,
+        extras.word_weight, partials.shifts, partials.sums, partials.peaks, partials.places,
+        partials.moments, partials.weighted, LOG=extras.log,
+    )  # fmt: skip
+    return partials

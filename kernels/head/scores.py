@@ -1,9 +1,14 @@
 """The tile of scores that every product kernel of the head starts from."""
 
+import torch
 import triton
 import triton.language as tl
 
 from nlm.kernels.arithmetic import add_product, indices, quick_tanh, rows_at, tanh
+from nlm.kernels.head import operands
+
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+VANISHING = tl.constexpr(operands.VANISHING)
 
 # Programs that run together share this many blocks of tokens, which stay in L2 while W streams by.
 GROUP = tl.constexpr(16)

@@ -14,22 +14,23 @@ from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_a
 BLOCK = 32
 
 
-@triton.jit(do_not_specialize=["N", "V", "offset"])
+@triton.jit(do_not_specialize=["N", "K", "V", "offset"])
 def _target_scores(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, target: tl.tensor, out: tl.tensor,
-    N: tl.tensor, V: tl.tensor, offset: tl.tensor,
+    N: tl.tensor, K: tl.tensor, V: tl.tensor, offset: tl.tensor,
     x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
     bias_step: tl.tensor, softcap: tl.tensor,
     D: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr, QUICK: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out[n] = cap(x[n] · w[target[n]] + bias[target[n]]). A program owns BLOCK tokens.
+    """out[n, k] = cap(x[n] · w[v] + bias[v]), where v = target[n, k]. A program owns BLOCK ids.
 
     The dot products are the diagonal of a small matrix product, so that they are rounded as the
     large product rounds the other words. TF32 truncates, and that bias must be common to cancel.
     """
-    n = indices(tl.program_id(0) * BLOCK, BLOCK)
-    v = tl.load(target + n, n < N, -1) - offset
+    entry = indices(tl.program_id(0).to(tl.int64) * BLOCK, BLOCK)
+    n = entry // K
+    v = tl.load(target + entry, n < N, -1) - offset
     here = (v >= 0) & (v < V)
     square = add_product(
         tl.zeros((BLOCK, BLOCK), tl.float32), rows_at(x, n, x_row, ALIGN), here, x_step,
@@ -38,17 +39,17 @@ def _target_scores(
     lane = tl.arange(0, BLOCK)
     diagonal = tl.sum(tl.where(lane[:, None] == lane[None, :], square, 0.0), 1)
     score = cap(diagonal + load_bias(bias, bias_step, v, here), softcap, QUICK)
-    tl.store(out + n, tl.where(here, score, 0.0), n < N)
+    tl.store(out + entry, tl.where(here, score, 0.0), n < N)
 
 
 def target_scores(head: Head, target: Tensor) -> Tensor:
-    """The score of each token's target, and 0 where the target is not among the head's words."""
+    """The score of each of the contiguous (N, K) ids, and 0 for one outside the head's words."""
     x, w, bias = head.x, head.weight, head.bias
-    N, D = x.shape
-    out = torch.empty(N, dtype=torch.float32, device=x.device)
+    (N, K), D = target.shape, x.shape[1]
+    out = torch.empty((N, K), dtype=torch.float32, device=x.device)
     launch(
-        _target_scores, (count_tiles(N, BLOCK),), x.device,
-        x, w, bias, target, out, N, len(w), head.offset, *x.stride(), *w.stride(),
+        _target_scores, (count_tiles(N * K, BLOCK),), x.device,
+        x, w, bias, target, out, N, K, len(w), head.offset, *x.stride(), *w.stride(),
         0 if bias is None else bias.stride(0), head.softcap,
         D=D, BLOCK=BLOCK, PRECISION=dot_precision(x.dtype), QUICK=takes_quick_cap(head),
         ALIGN=row_alignment(x.stride(0), w.stride(0)),

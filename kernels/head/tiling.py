@@ -42,7 +42,8 @@ def candidates(chip: Chip, problem: Problem) -> tuple[Tile, ...]:
 
 def problem_of(head: Head) -> Problem:
     N, D = head.x.shape
-    return Problem("head", head.x.dtype, row_class(N), D, head.softcap is not None)
+    rows = 0 if head.invariant else row_class(N)
+    return Problem("head", head.x.dtype, rows, D, head.softcap is not None)
 
 
 def tile_for(head: Head) -> Tile:

@@ -1,9 +1,12 @@
 """Repairs that make Triton's interpreter compute what a GPU computes.
 
 The interpreter holds bfloat16 as raw 16-bit integers. It multiplies those integers in `tl.dot`,
-and truncates when it narrows to them, where hardware rounds to nearest even.
+and truncates when it narrows to them, where hardware rounds to nearest even. It also gives a
+comparison its operands' type, which makes a broadcast scalar condition useless as a mask.
 """
 
+import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -29,10 +32,8 @@ def _round_to_bfloat16(value: Handle) -> Handle:
 
 def repair() -> None:
     builder = interpreter.InterpreterBuilder
-    plain_cast, plain_dot = builder.cast_impl, builder.create_dot
+    plain_cast, plain_dot, plain_binary = builder.cast_impl, builder.create_dot, builder.binary_op
     plain_patch, plain_call = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
-    plain_patch_language = interpreter._patch_lang
-    patched: set[str] = set()
 
     def cast(self: Any, value: Handle, to: Any) -> Handle:
         if to.scalar == tl.bfloat16:
@@ -44,25 +45,59 @@ def repair() -> None:
             a, b = _widen(a), _widen(b)
         return plain_dot(self, a, b, *rest)
 
+    def binary(self: Any, *args: Any) -> Handle:
+        result = plain_binary(self, *args)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
     def patch_tensor(tensor: Any, scope: Any) -> None:
         # Triton 3.6 takes int() of a one-element array for a loop bound, which numpy 2.4 refuses.
         plain_patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def patch_language(function: Any) -> Any:
-        # Triton patches its whole language again at each call of a device function, which is most
-        # of the interpreter's time. Once for each module in a launch has the same effect.
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return plain_patch_language(function)
-
     def call(self: Any, *args: Any, **kwargs: Any) -> None:
-        patched.clear()
         # Hardware makes infinities and NaNs silently, and kernels rely on that in masked lanes.
         with np.errstate(all="ignore"):
             plain_call(self, *args, **kwargs)
 
-    builder.cast_impl, builder.create_dot = cast, dot
-    interpreter._patch_lang = patch_language
+    builder.cast_impl, builder.create_dot, builder.binary_op = cast, dot, binary
     interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__ = patch_tensor, call
+    _hasten()
+
+
+def _hasten() -> None:
+    """Skip work that changes no result, and is most of the interpreter's time."""
+    plain_patch, plain_call = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    plain_block = tl.block_type.__init__
+    patched: set[str] = set()
+    block_types: dict[tuple[object, ...], dict[str, object]] = {}
+
+    def patch_language(function: Any) -> Any:
+        # Triton patches its whole language again at each call of a device function. Once for each
+        # module in a launch has the same effect.
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return plain_patch(function)
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> None:
+        patched.clear()
+        plain_call(self, *args, **kwargs)
+
+    def block_type(self: Any, element: Any, shape: Any) -> None:
+        key = (element.name, *map(int, shape))
+        if key not in block_types:
+            plain_block(self, element, shape)
+            block_types[key] = dict(vars(self))
+        vars(self).update(block_types[key])
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_language, call
+    tl.block_type.__init__ = block_type
+    plain_dtype = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: plain_dtype(
+        tl.uint64 if kind.scalar.is_ptr() else kind.scalar
+    )
+    # Each 32-bit sum is done again in 64 bits, for an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -50,3 +50,8 @@ def row_alignment(*strides: int) -> int:
 def count_tiles(size: int, tile: int) -> int:
     """`triton.cdiv`, without the microsecond that its constexpr wrapper costs on every launch."""
     return -(-size // tile)
+
+
+def power_of_two(size: int, least: int) -> int:
+    """The block that holds `size` values. Small sizes share one, and so one compiled kernel."""
+    return max(1 << (size - 1).bit_length(), least)

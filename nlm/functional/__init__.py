@@ -1,7 +1,19 @@
 """The public ops. Each runs Triton kernels on a supported GPU, and PyTorch anywhere else."""
 
 from nlm.functional.head.cross_entropy import linear_cross_entropy
+from nlm.functional.head.decoding import linear_sample, linear_topk
+from nlm.functional.head.kl_div import linear_kl_div
+from nlm.functional.head.logprobs import linear_logprobs
 from nlm.functional.head.softmax import linear_log_softmax, linear_softmax
 from nlm.functional.recurrent import rnn_step
 
-__all__ = ["linear_cross_entropy", "linear_log_softmax", "linear_softmax", "rnn_step"]
+__all__ = [
+    "linear_cross_entropy",
+    "linear_kl_div",
+    "linear_log_softmax",
+    "linear_logprobs",
+    "linear_sample",
+    "linear_softmax",
+    "linear_topk",
+    "rnn_step",
+]

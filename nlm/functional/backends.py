@@ -64,6 +64,12 @@ def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
     return True
 
 
+def refuse_under_triton(what: str) -> None:
+    """Call before handing work to PyTorch's own op, since "triton" never falls back."""
+    if _Setting.name == "triton":
+        raise RuntimeError(f'the "triton" backend has no kernel for {what}; use "auto"')
+
+
 def describe(device: torch.device, dtype: torch.dtype) -> str:
     """The backend that ops on such tensors take, in words."""
     if not takes_kernels(torch.empty(0, device=device), dtype):

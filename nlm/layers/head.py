@@ -1,26 +1,17 @@
 """The output layer."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nlm import functional as F
-from nlm.functional.head.arguments import budget_in_bytes, positive
+from nlm.functional.head.arguments import budget_in_bytes, cap_of
 
 
-class LinearSoftmax(nn.Module):
-    """A linear layer fused with its softmax. It has `nn.Linear`'s state dict and initialisation.
-
-    `head(x)` gives probabilities, (..., V) for an `x` of (..., D). `head(x, target)` gives the
-    cross-entropy. See `linear_softmax` and `linear_cross_entropy` for the options.
-
-    It is no subclass of `nn.Linear`, because a tool that wraps one would take it to give logits.
-
-    >>> head, x = LinearSoftmax(16, 1000), torch.randn(2, 5, 16)
-    >>> head(x).shape, head(x, torch.randint(1000, (2, 5))).shape
-    (torch.Size([2, 5, 1000]), torch.Size([]))
-    """
+class OutputLayer(nn.Module):
+    """The parameters of a head, with `nn.Linear`'s names and initialisation."""
 
     def __init__(
         self,
@@ -35,7 +26,7 @@ class LinearSoftmax(nn.Module):
     ) -> None:
         super().__init__()
         self.in_features, self.vocab_size = in_features, vocab_size
-        self.softcap = None if softcap is None else positive("softcap", softcap)
+        self.softcap = cap_of(softcap)
         self.memory_budget = budget_in_bytes(memory_budget)
         self.weight = nn.Parameter(torch.empty(vocab_size, in_features, device=device, dtype=dtype))
         biases = nn.Parameter(torch.empty(vocab_size, device=device, dtype=dtype)) if bias else None
@@ -49,36 +40,61 @@ class LinearSoftmax(nn.Module):
             bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
             nn.init.uniform_(self.bias, -bound, bound)
 
+    def head_options(self, temperature: float) -> dict[str, Any]:
+        """The keywords that every head function takes."""
+        return {
+            "linear_bias": self.bias,
+            "temperature": temperature,
+            "softcap": self.softcap,
+            "memory_budget": self.memory_budget,
+        }
+
+    def extra_repr(self) -> str:
+        text = f"{self.in_features}, {self.vocab_size}, bias={self.bias is not None}"
+        return text if self.softcap is None else f"{text}, softcap={self.softcap}"
+
+
+class LinearSoftmax(OutputLayer):
+    """A linear layer fused with its softmax. It has `nn.Linear`'s state dict and initialisation.
+
+    `head(x)` gives probabilities, (..., V) for an `x` of (..., D). `head(x, target)` gives the
+    cross-entropy. See `linear_softmax` and `linear_cross_entropy` for the options.
+
+    It is no subclass of `nn.Linear`, because a tool that wraps one would take it to give logits.
+
+    >>> head, x = LinearSoftmax(16, 1000), torch.randn(2, 5, 16)
+    >>> head(x).shape, head(x, torch.randint(1000, (2, 5))).shape
+    (torch.Size([2, 5, 1000]), torch.Size([]))
+    """
+
     def forward(
         self,
         input: Tensor,
         target: Tensor | None = None,
         *,
+        weight: Tensor | None = None,
         reduction: str = "mean",
         ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        token_weight: Tensor | None = None,
+        skip_ignored: bool = True,
+        return_stats: bool = False,
         temperature: float = 1.0,
-    ) -> Tensor:
+    ) -> Any:
         if target is None:
-            return F.linear_softmax(
-                input,
-                self.weight,
-                linear_bias=self.bias,
-                temperature=temperature,
-                softcap=self.softcap,
-                memory_budget=self.memory_budget,
-            )
+            return F.linear_softmax(input, self.weight, **self.head_options(temperature))
         return F.linear_cross_entropy(
             input,
             self.weight,
             target,
-            linear_bias=self.bias,
+            weight=weight,
             reduction=reduction,
             ignore_index=ignore_index,
-            temperature=temperature,
-            softcap=self.softcap,
-            memory_budget=self.memory_budget,
+            label_smoothing=label_smoothing,
+            z_loss=z_loss,
+            token_weight=token_weight,
+            skip_ignored=skip_ignored,
+            return_stats=return_stats,
+            **self.head_options(temperature),
         )
-
-    def extra_repr(self) -> str:
-        text = f"{self.in_features}, {self.vocab_size}, bias={self.bias is not None}"
-        return text if self.softcap is None else f"{text}, softcap={self.softcap}"

@@ -10,6 +10,7 @@ from nlm.reference import exact, plain
 from nlm.reference.error import allowed_error, relative_error
 
 GUARD = 512  # bytes on each side, a multiple of every alignment that a kernel is specialised on
+CONSTANTS = {"weight", "token_weight", "teacher_input", "teacher_weight", "teacher_bias"}
 
 
 @contextlib.contextmanager
@@ -35,7 +36,9 @@ def guarded_allocations():
 def leaves(tensors, frozen=(), dtype=None):
     """The same memory with gradients switched on, or a copy in `dtype`."""
     return {
-        name: tensor.detach().to(dtype or tensor.dtype).requires_grad_(name not in frozen)
+        name: tensor.detach()
+        .to(dtype or tensor.dtype)
+        .requires_grad_(name not in {*frozen, *CONSTANTS})
         if tensor.is_floating_point()
         else tensor
         for name, tensor in tensors.items()
@@ -48,12 +51,26 @@ def upstream_for(output):
     return ((values * 16).round().clamp(-127, 127) / 16).to(output.device, output.dtype)
 
 
+def outputs_of(result):
+    """An op's results by name: "output", and then "output 1" and so on."""
+    values = [result] if isinstance(result, torch.Tensor) else result
+    return {f"output {place}" if place else "output": v for place, v in enumerate(values)}
+
+
+def upstreams(outputs, upstream):
+    """The differentiable outputs, and a different gradient for each."""
+    live = [output for output in outputs.values() if output.requires_grad]
+    return live, [upstream(v) * (-0.5) ** i if i else upstream(v) for i, v in enumerate(live)]
+
+
 def run(function, tensors, upstream=upstream_for):
-    """The output and the gradients, by name."""
-    output = function(**tensors)
+    """The outputs and the gradients, by name."""
+    outputs = outputs_of(function(**tensors))
     wanted = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
-    gradients = torch.autograd.grad(output, wanted.values(), upstream(output)) if wanted else ()
-    return {"output": output.detach(), **dict(zip(wanted, gradients, strict=True))}
+    live, pulls = upstreams(outputs, upstream)
+    gradients = torch.autograd.grad(live, wanted.values(), pulls) if wanted else ()
+    detached = {name: output.detach() for name, output in outputs.items()}
+    return detached | dict(zip(wanted, gradients, strict=True))
 
 
 def largest_logit(op, tensors):
@@ -71,6 +88,9 @@ def compare(op, tensors, results, frozen=(), upstream=upstream_for):
     assert results.keys() == wanted.keys()
     largest = largest_logit(op, tensors)
     for name, result in results.items():
+        if not result.is_floating_point():
+            assert torch.equal(result, wanted[name]), f"{name} is off by its ids"
+            continue
         plain_error = relative_error(usual[name], wanted[name], exact_zeros=False)
         allowed = allowed_error(plain_error, tensors["input"].dtype, largest)
         error = relative_error(result, wanted[name])

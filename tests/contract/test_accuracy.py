@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.contract.checks import assert_same_bits, check, upstream_for
+from tests.contract.checks import CONSTANTS, assert_same_bits, check, upstream_for
 from tests.contract.ops import FUNCTIONS, LOSSES, OPS, STEP, each, each_dtype
 
 
@@ -30,6 +30,7 @@ def test_one_past_the_largest_tile(op, route, dtype):
     "size", [(0, 8, 5), (3, 0, 5), (3, 8, 0), (1, 1, 1), (1, 8, 2), (17, 67, 131)], ids=str
 )
 def test_empty_tiny_and_prime_sizes(op, route, size):
+    op = op.given(k=min(size[2], 5)) if "k" in op.options else op
     check(op, route, op.tensors(route, torch.bfloat16, size))
 
 
@@ -80,8 +81,8 @@ def test_offsets_past_32_bits(op, kernels, axis, operand):
     tensors = op.tensors(kernels, torch.bfloat16, (9, 17, 33))
     name = ("input", "weight_hh" if op is STEP else "linear_weight")[operand]
     tensors[name] = far_apart(tensors[name]) if axis == "rows" else far_apart(tensors[name].T).T
-    if "target" in tensors:
-        tensors["target"][-1] = 32
+    for ids in {"target", "index"} & set(tensors):
+        tensors[ids][-1] = 32
     check(op, kernels, tensors)
 
 
@@ -94,6 +95,6 @@ def test_the_same_inputs_give_the_same_bits(op, route):
 @each(OPS)
 def test_any_one_gradient_alone_and_none(op, route):
     tensors = op.tensors(route, torch.bfloat16, (9, 16, 70))
-    names = {name for name, tensor in tensors.items() if tensor.is_floating_point()}
+    names = {name for name, tensor in tensors.items() if tensor.is_floating_point()} - CONSTANTS
     for trained in [None, *sorted(names)]:
         check(op, route, tensors, frozen=names - {trained})

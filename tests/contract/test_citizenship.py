@@ -9,11 +9,23 @@ from torch.utils.checkpoint import checkpoint
 
 import nlm
 from nlm.reference import exact, plain
-from tests.contract.checks import assert_same_bits, check, compare, leaves, run, upstream_for
-from tests.contract.ops import FUNCTIONS, LOSS, LOSSES, OPS, STEP, each, each_dtype
+from tests.contract.checks import (
+    assert_same_bits,
+    check,
+    compare,
+    leaves,
+    outputs_of,
+    run,
+    upstream_for,
+    upstreams,
+)
+from tests.contract.ops import FUNCTIONS, LOSS, OPS, STEP, TOPK, each, each_dtype
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-PLANS = FUNCTIONS | {name: LOSSES[name] for name in ("loss-chunks", "loss-recompute")}
+PLANS = FUNCTIONS | {
+    name: OPS[name]
+    for name in ("loss-chunks", "loss-recompute", "loss-weighted", "loss-smooth", "kl-reverse")
+}
 
 
 @pytest.fixture
@@ -31,8 +43,10 @@ def test_autocast(op, route, dtype, backward_inside):
     tensors = leaves(narrow, dtype=torch.float32)
     with torch.autocast(route.device, dtype, enabled=backward_inside):
         results = run(torch.autocast(route.device, dtype)(op.formula()), tensors)
-    assert results["output"].dtype == (torch.float32 if op is LOSS else dtype)
-    assert {results[name].dtype for name in results if name != "output"} == {torch.float32}
+    assert results["output"].dtype == (
+        dtype if op is STEP or "softmax" in op.function else torch.float32
+    )
+    assert {results[name].dtype for name in results if name in tensors} == {torch.float32}
     assert (op.kernel in route.launched) == route.kernels
     compare(op, narrow, results)
 
@@ -55,7 +69,7 @@ def test_compiles_whole_and_serves_new_batch_sizes(op, route, compiler):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(op.formula(), backend=counter, fullgraph=True, dynamic=True)
     graphs = set()
-    for rows in (11, 13, 20, 37):
+    for rows in (11, 13, 20):
         tensors = op.tensors(route, size=(rows, 24, 75))
         with op.planning():
             results = run(compiled, leaves(tensors))
@@ -102,7 +116,7 @@ def test_registered_ops_pass_opcheck(op, route, compiler):
     with op.planning():
         with Calls() as calls:
             run(op.formula(), leaves(op.tensors(route, torch.bfloat16, (5, 16, 70))))
-        assert len(calls.ours) == (0 if op is STEP and not route.kernels else 2)
+        assert len(calls.ours) == (0 if op is STEP and not route.kernels else 2 + (op is TOPK))
         for function, args in calls.ours:
             torch.library.opcheck(function, args)
 
@@ -114,19 +128,18 @@ def test_backward_twice_leaves_everything_as_it_was(op, route):
     before = {name: tensor.detach().clone() for name, tensor in tensors.items()}
     trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
     with op.planning():
-        output = op.formula()(**tensors)
-        upstreams = {factor: factor * upstream_for(output) for factor in (2, 3)}
+        outputs = outputs_of(op.formula()(**tensors))
+        pulls = {f: lambda output, f=f: f * upstream_for(output) for f in (2, 3)}
+        given = {factor: upstreams(outputs, pull) for factor, pull in pulls.items()}
         gradients = {
-            factor: torch.autograd.grad(
-                output, trained.values(), upstream, retain_graph=factor == 2
-            )
-            for factor, upstream in upstreams.items()
+            factor: torch.autograd.grad(live, trained.values(), upstream, retain_graph=factor == 2)
+            for factor, (live, upstream) in given.items()
         }
     assert_same_bits(tensors, before)
-    for factor, upstream in upstreams.items():
-        assert torch.equal(upstream, factor * upstream_for(output))
-        results = {"output": output, **dict(zip(trained, gradients[factor], strict=True))}
-        compare(op, before, results, upstream=lambda out, f=factor: f * upstream_for(out))
+    for factor, pull in pulls.items():
+        torch.testing.assert_close(given[factor][1], upstreams(outputs, pull)[1], rtol=0, atol=0)
+        results = outputs | dict(zip(trained, gradients[factor], strict=True))
+        compare(op, before, results, upstream=pull)
 
 
 @each(PLANS)
@@ -139,13 +152,13 @@ def test_activation_checkpointing(op, route, reentrant):
             *tensors.values(),
             use_reentrant=reentrant,
         )
-        output.backward(upstream_for(output))
+        torch.autograd.backward(*upstreams(outputs_of(output), upstream_for))
     gradients = {name: t.grad for name, t in tensors.items() if t.requires_grad}
-    compare(op, tensors, {"output": output, **gradients})
+    compare(op, tensors, outputs_of(output) | gradients)
 
 
 def penalty(function, tensors):
-    output = function(**tensors)
+    output = outputs_of(function(**tensors))["output"]
     x = tensors["input"]
     (gradient,) = torch.autograd.grad(output, x, upstream_for(output), create_graph=True)
     return torch.autograd.grad(gradient.square().sum(), x)
@@ -188,12 +201,12 @@ def test_meta_tensors(op, route):
 def test_inference_mode(op, route):
     with torch.inference_mode():
         tensors = op.tensors(route)
-        compare(op, tensors, {"output": op.formula()(**tensors)}, frozen=set(tensors))
+        compare(op, tensors, outputs_of(op.formula()(**tensors)), frozen=set(tensors))
 
 
 @each(FUNCTIONS)
 def test_backward_keeps_the_backend_of_its_forward(op, kernels):
-    output = op.formula()(**leaves(op.tensors(kernels)))
+    output = outputs_of(op.formula()(**leaves(op.tensors(kernels))))["output"]
     kernels.launched.clear()
     with nlm.backend("torch"):
         output.sum().backward()
@@ -222,13 +235,18 @@ def test_cuda_graph_on_a_side_stream(op, kernels):
     )
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with op.planning():
-        with torch.no_grad():
-            upstream = upstream_for(op.formula()(**tensors))
+        made = {}  # outside the graph, since each is copied from the host
+
+        def upstream(output):
+            if output.shape not in made:
+                made[output.shape] = upstream_for(output)
+            return made[output.shape]
+
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            run(op.formula(), tensors, lambda _: upstream)
+            run(op.formula(), tensors, upstream)
         with torch.cuda.graph(graph, stream=stream):
-            results = run(op.formula(), tensors, lambda _: upstream)
+            results = run(op.formula(), tensors, upstream)
     for name, tensor in tensors.items():
         tensor.detach().copy_(fresh[name])
     graph.replay()

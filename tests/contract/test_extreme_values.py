@@ -4,13 +4,27 @@ import pytest
 import torch
 
 from nlm.reference import exact
-from tests.contract.checks import check, leaves, run
-from tests.contract.ops import HEADS, LOSSES, OPS, each, each_dtype
+from tests.contract.checks import check, leaves, outputs_of, run
+from tests.contract.ops import HEADS, KLS, LOSSES, OPS, TOPK, each, each_dtype
 
 SIZE = (11, 24, 300)  # several vocabulary tiles
+EVERY_HEAD = HEADS | KLS | {"topk": TOPK}
 
 
-@each(HEADS)
+def ban_most_words(tensors, value):
+    """Whole tiles and part of one, but no target."""
+    for name in {"linear_bias", "teacher_bias"} & set(tensors):
+        tensors[name][:260] = value
+    for name in {"target", "index"} & set(tensors):
+        tensors[name] = 260 + tensors[name] % 40
+    if "weight" in tensors:  # so that an infinite loss is not multiplied by 0, or by -1
+        tensors["weight"], tensors["token_weight"] = (
+            tensors["weight"] + 1,
+            tensors["token_weight"].abs(),
+        )
+
+
+@each(EVERY_HEAD)
 @each_dtype("float32", "bfloat16")
 @pytest.mark.parametrize("offset", [-1000.0, 200.0])
 def test_a_common_offset(op, route, dtype, offset):
@@ -19,7 +33,7 @@ def test_a_common_offset(op, route, dtype, offset):
     check(op, route, tensors)
 
 
-@each(HEADS)
+@each(EVERY_HEAD)
 @each_dtype()
 def test_targets_far_below_the_maximum(op, route, dtype):
     """Gaps on both sides of the headroom, and past where a float32 exponential overflows."""
@@ -28,12 +42,12 @@ def test_targets_far_below_the_maximum(op, route, dtype):
     check(op, route, tensors)
 
 
-@each(HEADS)
+@each(EVERY_HEAD)
 def test_huge_logits_give_one_hot_probabilities(op, route):
     tensors = op.tensors(route, size=SIZE, spread=1e15)
     with op.planning():
         results = run(op.given(temperature=0.7).formula(), leaves(tensors))
-    wanted = op.given(temperature=0.7).formula(exact)(**tensors)
+    wanted = outputs_of(op.given(temperature=0.7).formula(exact)(**tensors))["output"]
     assert (results["output"] - wanted).norm() <= 1e-5 * wanted.norm()
     assert all(result.isfinite().all() for result in results.values())
 
@@ -51,23 +65,20 @@ def test_confident_tokens_keep_their_small_loss(op, route, dtype):
         assert (results[name] - wanted).norm() < 0.01 * wanted.norm()
 
 
-@each(HEADS)
-@each_dtype()
-@pytest.mark.parametrize("softcap", [None, 5.0])
+@each(EVERY_HEAD)
+@pytest.mark.parametrize(
+    "dtype, softcap", [(torch.float32, 5.0), (torch.bfloat16, None), (torch.float16, None)], ids=str
+)
 def test_banned_words(op, route, dtype, softcap):
     tensors = op.tensors(route, dtype, SIZE)
-    tensors["linear_bias"][:260] = -torch.inf  # whole tiles, and part of one
-    if "target" in tensors:
-        tensors["target"] = torch.randint_like(tensors["target"], 260, 300)
+    ban_most_words(tensors, -torch.inf)
     check(op.given(softcap=softcap), route, tensors)
 
 
 @each(HEADS)
 def test_words_banned_by_the_lowest_float(op, route):
     tensors = op.tensors(route, size=SIZE)
-    tensors["linear_bias"][:260] = torch.finfo(torch.float32).min
-    if "target" in tensors:
-        tensors["target"] = torch.randint_like(tensors["target"], 260, 300)
+    ban_most_words(tensors, torch.finfo(torch.float32).min)
     with op.planning():
         lowest = run(op.formula(), leaves(tensors))
     tensors["linear_bias"][:260] = -torch.inf
@@ -88,17 +99,18 @@ def test_a_banned_target_has_infinite_loss_and_finite_gradients(op, route):
 def test_every_word_banned_is_nan_as_in_pytorch(op, route):
     tensors = op.tensors(route, size=(3, 8, 70))
     tensors["linear_bias"][:] = -torch.inf
-    assert op.formula()(**tensors).isnan().all()
+    output = outputs_of(op.formula()(**tensors))["output"]
+    assert (output.isnan() | (tensors.get("index", 0) == -100)).all()
 
 
-@each(HEADS)
+@each(EVERY_HEAD)
 @each_dtype()
 @pytest.mark.parametrize(
-    "options",
-    [{"temperature": 0.3}, {"softcap": 30.0}, {"softcap": 2.0, "temperature": 1.7}],
-    ids=["cold", "capped", "both"],
+    "options", [{"temperature": 0.3}, {"softcap": 9.0, "temperature": 1.7}], ids=["cold", "capped"]
 )
 def test_temperature_and_softcap(op, route, dtype, options):
+    if "teacher_input" in op.make(1, 1, 1, 1):
+        options = options | {"teacher_softcap": 12.0}
     check(op.given(**options), route, op.tensors(route, dtype, spread=8.0))
 
 
@@ -119,17 +131,18 @@ def test_a_nan_stays_in_its_row(op, route, dtype):
     rest = torch.arange(len(tensors["input"])) != 2
     assert torch.equal(results["input"][rest], clean["input"][rest])
     if results["output"].dim():
-        assert results["output"][2].isnan().all()
+        assert (results["output"].isnan() | (tensors.get("index", 0) == -100))[2].all()
         assert torch.equal(results["output"][rest], clean["output"][rest])
     else:
         assert results["output"].isnan()
 
 
-@each(LOSSES)
-@each_dtype()
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_an_ignored_token_may_hold_anything(op, route, dtype, value):
-    tensors = op.tensors(route, dtype)
-    tensors["input"][tensors["target"] == -100] = value
-    results = check(op, route, tensors)
+@each({name: op for name, op in (HEADS | KLS).items() if "softmax" not in name})
+@each_dtype("bfloat16", "float16")
+@pytest.mark.parametrize("skip", [False, True], ids=["zeroed", "dropped"])
+def test_an_ignored_token_may_hold_anything(op, route, dtype, skip):
+    tensors = op.tensors(route, dtype, (14, 24, 75))
+    for name in {"input", "teacher_input"} & set(tensors):
+        tensors[name][3], tensors[name][13] = torch.nan, torch.inf
+    results = check(op.given(skip_ignored=skip), route, tensors)
     assert all(result.isfinite().all() for result in results.values())

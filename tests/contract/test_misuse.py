@@ -7,24 +7,27 @@ import pytest
 import torch
 
 from nlm import functional as F
-from tests.contract.ops import FUNCTIONS, LOG_SOFTMAX, LOSS, SOFTMAX, STEP, each
+from tests.contract.checks import guarded_allocations
+from tests.contract.ops import FUNCTIONS, KL, LOGPROBS, LOSS, STEP, TOPK, WEIGHTED, each
 
-HEADS = {"loss": LOSS, "softmax": SOFTMAX, "log-softmax": LOG_SOFTMAX}
+HEADS = {name: op for name, op in FUNCTIONS.items() if op is not STEP}
 SPOILERS = {
     "shape": (lambda t: torch.cat([t, t], -1), ValueError, r"has shape \(.*needs \("),
     "axes": (lambda t: t[None, None], ValueError, r"has shape \(.*needs \("),
-    "dtype": (lambda t: t.half(), TypeError, "has dtype torch.float16, and needs"),
+    "dtype": (lambda t: t.cfloat(), TypeError, "has dtype torch.complex64, and needs"),
     "device": (lambda t: t.to("meta"), ValueError, "is on meta, and must be on"),
     "type": (lambda t: t.tolist(), TypeError, "is a list, and must be a tensor"),
 }
 
 
-@each(FUNCTIONS)
+@each(FUNCTIONS | {"loss-weighted": WEIGHTED})
 @pytest.mark.parametrize("spoil, error, words", SPOILERS.values(), ids=SPOILERS)
 def test_a_wrong_tensor(op, route, spoil, error, words):
     tensors = op.tensors(route)
     for name in list(tensors)[1:]:
-        with pytest.raises(error, match=f"^{name} {words}"):
+        # A teacher's width is free, and for the loss a weight may have more axes.
+        cause = rf"^{name} {words}|^\w+ has shape .* to match .*{name}"
+        with pytest.raises(error, match=cause):
             op.formula()(**tensors | {name: spoil(tensors[name])})
     assert not route.launched
 
@@ -55,10 +58,44 @@ def test_a_wrong_head_option(op, route, name, value):
     assert not route.launched
 
 
+WRONG_OPTIONS = [
+    (LOSS, "reduction", "batchmean"),
+    (LOSS, "ignore_index", 1.5),
+    (LOSS, "label_smoothing", 1.5),
+    (LOSS, "label_smoothing", -0.1),
+    (LOSS, "z_loss", -1e-4),
+    (LOGPROBS, "ignore_index", None),
+    (TOPK, "k", 76),
+    (TOPK, "k", -1),
+    (TOPK, "k", 2.0),
+    (KL, "divergence", "js"),
+    (KL, "beta", 0.5),
+    (KL.given(divergence="jensen-shannon"), "beta", 1),
+    (KL, "teacher_softcap", 0),
+    (STEP, "nonlinearity", "gelu"),
+]
+
+
+@each(FUNCTIONS)
+def test_operands_of_two_dtypes(op, route):
+    tensors = op.tensors(route)
+    name = list(tensors)[1]
+    with pytest.raises(
+        TypeError, match=f"^{name} has dtype torch.float16, and needs torch.float32"
+    ):
+        op.formula()(**tensors | {name: tensors[name].half()})
+
+
+@pytest.mark.parametrize("name", ["weight", "token_weight"])
+def test_a_loss_weight_that_wants_a_gradient(route, name):
+    tensors = WEIGHTED.tensors(route)
+    tensors[name].requires_grad_()
+    with pytest.raises(ValueError, match=f"^{name} requires a gradient"):
+        WEIGHTED.formula()(**tensors)
+
+
 @pytest.mark.parametrize(
-    "op, name, value",
-    [(LOSS, "reduction", "batchmean"), (LOSS, "ignore_index", 1.5), (STEP, "nonlinearity", "gelu")],
-    ids=["loss-reduction", "loss-ignore_index", "step-nonlinearity"],
+    "op, name, value", WRONG_OPTIONS, ids=lambda x: getattr(x, "function", None)
 )
 def test_a_wrong_option(op, route, name, value):
     with pytest.raises((ValueError, TypeError), match=f"^{name} is {value!r}, and must"):
@@ -90,9 +127,11 @@ def test_a_loss_target_outside_the_vocabulary(route, id):
 
 def test_loss_kernels_read_nothing_at_a_wild_target(kernels, monkeypatch):
     """On a GPU the assert is asynchronous, so the kernels must be safe without it."""
-    monkeypatch.setattr("nlm.functional.head.cross_entropy._labels", lambda target, *_: target)
+    monkeypatch.setattr("nlm.functional.head.tokens.labels_of", lambda _, ids, *rest: ids)
     tensors = LOSS.tensors(kernels)
     tensors["input"].requires_grad_()
     clean = F.linear_cross_entropy(**tensors, reduction="none")
     tensors["target"][0] = 2**50
     assert torch.equal(F.linear_cross_entropy(**tensors, reduction="none")[1:], clean[1:])
+    with guarded_allocations():
+        F.linear_cross_entropy(**tensors, label_smoothing=0.1, z_loss=0.1).backward()

@@ -68,7 +68,7 @@ def test_padding_columns_add_nothing(op, route):
 def test_leading_axes_swapped(op, route):
     """TransformerEngine 2734."""
     tensors = op.tensors(route, size=(8, 8, 20))
-    for name in {"input", "target"} & set(tensors):
+    for name in {"input", "target", "index", "teacher_input", "token_weight"} & set(tensors):
         tensors[name] = tensors[name].unflatten(0, (4, 2)).transpose(0, 1)
     copies = {name: tensor.contiguous() for name, tensor in tensors.items()}
     assert_same_bits(check(op, route, tensors), check(op, route, copies))

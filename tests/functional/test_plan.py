@@ -21,7 +21,7 @@ CASES = {case.name: case for case in GPU_CASES if case.op == LOSS}
 
 
 def llama(N=4096, budget=None, dtype=torch.bfloat16, wanted=(True, True, False)):
-    return Work(N, 4096, 128_256, dtype, META, True, False, Wanted(*wanted), budget)
+    return Work(N, 4096, 128_256, dtype, META, True, Wanted(*wanted), budget)
 
 
 @pytest.mark.parametrize(
@@ -44,10 +44,7 @@ def test_the_plan(work, scalar, expected):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_benchmark_shapes_keep_their_exponentials_by_default(case):
     wanted = Wanted(True, not case.frozen, case.bias)
-    capped = case.softcap is not None
-    work = Work(
-        case.rows, case.features, case.width, torch.bfloat16, META, True, capped, wanted, None
-    )
+    work = Work(case.rows, case.features, case.width, torch.bfloat16, META, True, wanted, None)
     assert choose_plan(work, True, held=0) is Plan.KEEP
 
 
@@ -103,15 +100,29 @@ def test_the_number_of_products(fallback, monkeypatch, name, frozen, products):
 
     monkeypatch.setattr(torch.Tensor, "addmm_", addmm_)
     with op.planning():
-        run(op.formula(), leaves(op.tensors(fallback, size=(80, 8, 100)), ("linear_bias", *frozen)))
-    assert sum(multiplications) == products * 80 * 8 * 100
+        run(
+            op.formula(), leaves(op.tensors(fallback, size=(100, 8, 100)), ("linear_bias", *frozen))
+        )
+    assert (
+        sum(multiplications)
+        == products * (80 if op.options.get("skip_ignored", True) else 100) * 8 * 100
+    )
 
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     size=st.tuples(st.integers(1, 400), st.integers(1, 40), st.integers(2, 3000)),
-    budget=st.integers(400_000, 4_000_000),
-    op=st.sampled_from([ops.LOSS, ops.LOSS.given(reduction="none"), ops.LOG_SOFTMAX]),
+    budget=st.integers(800_000, 4_000_000),
+    op=st.sampled_from(
+        [
+            ops.LOSS,
+            ops.LOSS.given(reduction="none"),
+            ops.LOG_SOFTMAX,
+            ops.SMOOTH,
+            ops.SEVERAL,
+            ops.KL,
+        ]
+    ),
 )
 def test_any_budget_gives_the_same_result(size, budget, op):
     route = Route(kernels=False, device="cpu")

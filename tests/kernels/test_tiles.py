@@ -6,10 +6,10 @@ import json
 import pytest
 import torch
 
-from nlm.fallback import head as head_twins
 from nlm.fallback import recurrent as step_twins
+from nlm.fallback.head import launchers as head_twins
 from nlm.kernels.head import launchers, tiling
-from nlm.kernels.head.operands import Head, Partials, Totals
+from nlm.kernels.head.operands import Extras, Head, Partials
 from nlm.kernels.recurrent import elman
 from nlm.kernels.runtime import tiles
 from nlm.kernels.runtime.chips import TARGETS
@@ -71,12 +71,9 @@ def test_partials_of_vocabulary_shards_combine_into_the_whole_loss(route):
     head = Head(tensors["input"], tensors["linear_weight"], tensors["linear_bias"], 1.0, None)
     labels = tensors["target"].clamp(min=-1)
     shards = [head.words(slice(0, 70)), head.words(slice(70, 200))]
-    own = sum(run.target_scores(shard, labels) for shard in shards)
-    shifts, sums, widths = zip(
-        *(run.exponentials(s, labels, own, None) for s in shards), strict=True
-    )
-    losses, *totals = torch.empty(4, 9, device=route.device)
-    partials = Partials(torch.cat(shifts, 1), torch.cat(sums, 1), widths[0])
-    run.combine(head, partials, labels, own, losses, Totals(*totals), None)
+    own = sum(run.target_scores(shard, labels[:, None]) for shard in shards)[:, 0]
+    left, right = (run.exponentials(shard, labels, own, None, Extras()) for shard in shards)
+    shifts, sums = (torch.cat(pair, 1) for pair in zip(left[:2], right[:2], strict=True))
+    losses = run.combine(head, Partials(shifts, sums, left.width), labels, own, None).loss
     wanted = exact.linear_cross_entropy(**tensors, reduction="none")
     torch.testing.assert_close(losses, wanted.float())

@@ -2,16 +2,25 @@
 
 import math
 import re
+from numbers import Integral, Real
 from types import ModuleType
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from nlm.fallback import head as fallback
-from nlm.functional.checks import check_shape, common_dtype
-from nlm.functional.wiring import refuse_transforms
+from nlm.fallback.head import launchers as fallback
+from nlm.functional.backends import takes_kernels
+from nlm.functional.checks import check_device, check_shape, check_tensor, common_dtype
+from nlm.functional.wiring import refuse_transforms, wants_gradient
 
 WAY_OUT = "write that part with torch.nn.functional, as softmax or cross_entropy of linear"
 
+# The temperature, the cap, whether the kernels run, which gradients are wanted, and the budget.
+Settings = tuple[float, float | None, bool, list[bool], int | None]
+
+REDUCTIONS = ("mean", "sum", "none")
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 UNITS = {"": 1, "B": 1}
 for _power, _prefix in enumerate("KMGT", start=1):
     UNITS |= {f"{_prefix}B": 1000**_power, f"{_prefix}IB": 1024**_power}
@@ -35,33 +44,105 @@ def budget_in_bytes(memory_budget: int | float | str | None) -> int | None:
     return int(size)
 
 
-def positive(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+def _real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | Real):
         raise TypeError(f"{name} is a {type(value).__name__}, and must be a number")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} is {value}, and must be positive and finite")
     return float(value)
 
 
+def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    """A finite number from `least` to `most`."""
+    real = _real(name, value)
+    if not (least <= real <= most and real < math.inf):
+        needs = f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
+        raise ValueError(f"{name} is {value}, and must be {needs}")
+    return real
+
+
+def positive(name: str, value: Any) -> float:
+    real = _real(name, value)
+    if not 0 < real < math.inf:
+        raise ValueError(f"{name} is {value}, and must be positive and finite")
+    return real
+
+
+def cap_of(softcap: float | None, name: str = "softcap") -> float | None:
+    return None if softcap is None else positive(name, softcap)
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | Integral):
+        raise TypeError(f"{name} is {value!r}, and must be an integer")
+    return int(value)
+
+
+def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, and must be one of {choices}")
+    return value
+
+
+def check_ids(name: str, ids: Tensor, input: Tensor) -> None:
+    check_device(name, check_tensor(name, ids), input.device)
+    if ids.dtype not in INTEGERS:
+        raise TypeError(f"{name} has dtype {ids.dtype}, and needs integer ids, such as int64")
+
+
+def constant(
+    name: str, values: Tensor | None, shape: tuple[int, ...], because: str, input: Tensor
+) -> Tensor | None:
+    """Check a tensor of real numbers that gets no gradient, and flatten it."""
+    if values is None:
+        return None
+    check_device(name, check_tensor(name, values), input.device)
+    check_shape(name, values, shape, because)
+    if values.is_complex():
+        raise TypeError(f"{name} has dtype {values.dtype}, and needs real numbers")
+    if wants_gradient(values):
+        raise ValueError(f"{name} requires a gradient, and gets none here; detach it")
+    return values.reshape(-1)
+
+
 def operands(
-    op: str, input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None
+    op: str,
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    names: tuple[str, str, str] = ("input", "linear_weight", "linear_bias"),
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Check the head's tensors, apply autocast, and give `input` the shape (N, D)."""
     refuse_transforms(op, WAY_OUT)
-    names = ("input", "linear_weight", "linear_bias")
     dtype = common_dtype(names, (input, linear_weight, linear_bias))
     if input.dim() == 0:
-        raise ValueError("input has shape (), and needs (..., D)")
+        raise ValueError(f"{names[0]} has shape (), and needs (..., D)")
     D = input.shape[-1]
     if linear_weight.dim() != 2 or linear_weight.shape[1] != D:
         raise ValueError(
-            f"linear_weight has shape {tuple(linear_weight.shape)}, "
-            f"and needs (V, {D}) to match input"
+            f"{names[1]} has shape {tuple(linear_weight.shape)}, "
+            f"and needs (V, {D}) to match {names[0]}"
         )
     if linear_bias is not None:  # any float dtype is added in float32, so it needs no cast
-        check_shape("linear_bias", linear_bias, linear_weight.shape[:1], "linear_weight")
+        check_shape(names[2], linear_bias, linear_weight.shape[:1], names[1])
     x = input.to(dtype).reshape(math.prod(input.shape[:-1]), D)
     return x, linear_weight.to(dtype), linear_bias
+
+
+def settings(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+    memory_budget: int | str | None,
+) -> Settings:
+    """The arguments that follow x, weight and bias in every registered op of the head."""
+    return (
+        positive("temperature", temperature),
+        cap_of(softcap),
+        takes_kernels(x, x.dtype),
+        [wants_gradient(x), wants_gradient(weight), wants_gradient(bias)],
+        budget_in_bytes(memory_budget),
+    )
 
 
 def launchers(kernels: bool) -> ModuleType:

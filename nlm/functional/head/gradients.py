@@ -5,6 +5,7 @@ Every plan and every head function ends here. They differ only in where a block 
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from torch import Tensor
 from nlm.fallback.product import product, spans, wide
 from nlm.functional.head.arguments import launchers
 from nlm.functional.head.plan import FOLD_ALIGNMENT, Blocks, Work
+from nlm.functional.head.tokens import EVERY_TOKEN, Tokens
 from nlm.functional.wiring import spread
-from nlm.kernels.head.operands import Head, aligned
+from nlm.kernels.head.operands import Head, Rows, aligned
 
 # Given spans of tokens and of words, returns G (its rows may be padded) and r.
 Source = Callable[[slice, slice], tuple[Tensor, Tensor]]
@@ -28,10 +30,37 @@ def empty_gradients(head: Head, wanted: list[bool]) -> list[Tensor]:
     ]
 
 
-def block_maker(work: Work, blocks: Blocks) -> Callable[[slice, slice], Tensor]:
+def gradients_like(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
+    """The results of a backward op, whose operands are followed by `arguments.Settings`."""
+    return empty_gradients(Head(x, weight, bias, *rest[:2]), rest[3])
+
+
+def held_bytes(head: Head, wanted: list[bool], traced: bool) -> int:
+    """A compiled backward may not scale saved gradients in place, so it holds them twice."""
+    tensors = zip((head.x, head.weight, head.bias), wanted, strict=True)
+    return sum(t.numel() * t.itemsize for t, want in tensors if traced and want and t is not None)
+
+
+def scale_gradients(
+    units: list[Tensor], upstream: Tensor, kernels: bool, spent: bool
+) -> list[Tensor]:
+    """The backward of Plan.CHUNKS, whose forward took the gradients for an upstream of 1."""
+    gradients = units
+    if not spent:
+        gradients = [torch.empty(u.shape, dtype=u.dtype, device=u.device) for u in units]
+    for unit, gradient in zip(units, gradients, strict=True):
+        matrix = torch.atleast_2d(unit)
+        scale = upstream.expand(len(matrix))
+        launchers(kernels).scale_rows(matrix, scale, torch.atleast_2d(gradient))
+    return gradients
+
+
+def block_maker(
+    work: Work, blocks: Blocks, dtype: torch.dtype | None = None
+) -> Callable[[slice, slice], Tensor]:
     """Hands out one buffer again and again, as a contiguous block with padded rows."""
     size = blocks.rows * aligned(blocks.columns)
-    buffer = torch.empty(size, dtype=work.block_dtype, device=work.device)
+    buffer = torch.empty(size, dtype=dtype or work.block_dtype, device=work.device)
 
     def block(rows: slice, columns: slice) -> Tensor:
         height, width = rows.stop - rows.start, aligned(columns.stop - columns.start)
@@ -40,14 +69,18 @@ def block_maker(work: Work, blocks: Blocks) -> Callable[[slice, slice], Tensor]:
     return block
 
 
-def take_gradients(head: Head, work: Work, blocks: Blocks, source: Source) -> list[Tensor]:
-    """The wanted ones of dX, dW and db."""
+def take_gradients(
+    head: Head, work: Work, blocks: Blocks, source: Source, tokens: Tokens = EVERY_TOKEN
+) -> list[Tensor]:
+    """The wanted ones of dX, dW and db. Spans of tokens count among those in `tokens`."""
     gradients = empty_gradients(head, list(work.wanted))
     if work.N == 0 or work.V == 0:
         return [gradient.zero_() for gradient in gradients]
     dx, dw, db = spread(gradients, list(work.wanted))
+    if dx is not None and tokens.order is not None:
+        dx.zero_()
     chunks, slices = spans(work.N, blocks.rows), spans(work.V, blocks.columns)
-    sweep = functools.partial(_sweep, head, work, source, slices)
+    sweep = functools.partial(_sweep, head, work, tokens, source, slices)
     if blocks.together:
         sweep(chunks, dx, dw, db)
     else:
@@ -61,6 +94,7 @@ def take_gradients(head: Head, work: Work, blocks: Blocks, source: Source) -> li
 def _sweep(
     head: Head,
     work: Work,
+    tokens: Tokens,
     source: Source,
     slices: list[slice],
     chunks: list[slice],
@@ -69,23 +103,29 @@ def _sweep(
     db: Tensor | None,
 ) -> None:
     """Visit the blocks a slice of words at a time. Narrow gradients are rounded only once."""
-    scale_rows = launchers(work.kernels).scale_rows
     dx_sums: dict[int, Tensor] = {}
     for columns in slices:
         words = _WordSums(work, _cut(dw, columns), _cut(db, columns), once=len(chunks) == 1)
-        for rows in chunks:
-            g, r = source(rows, columns)
-            parts = _aligned_parts(g, columns.stop - columns.start)
-            words.add(g, parts, head.x[rows], r, accumulate=rows is not chunks[0])
+        for span in chunks:
+            g, r = source(span, columns)
+            rows, parts = tokens.at(span), _aligned_parts(g, columns.stop - columns.start)
+            words.add(g, parts, head.x, rows, r, accumulate=span is not chunks[0])
             if dx is not None:
                 if columns is slices[0]:
-                    dx_sums[rows.start] = _sum_for(dx[rows])
+                    dx_sums[span.start] = _sum_for(dx[rows])
                 for part in parts:
                     begun = columns.start + part.start > 0
-                    product(g[:, part], head.weight[columns][part], dx_sums[rows.start], begun)
+                    product(g[:, part], head.weight[columns][part], dx_sums[span.start], begun)
                 if columns is slices[-1]:
-                    scale_rows(dx_sums.pop(rows.start), r, dx[rows])
+                    _finish_rows(work, dx_sums.pop(span.start), r, dx, rows)
         words.finish()
+
+
+def _finish_rows(work: Work, total: Tensor, r: Tensor, dx: Tensor, rows: Rows) -> None:
+    out = total if total.dtype == dx.dtype else dx[rows]
+    launchers(work.kernels).scale_rows(total, r, out)
+    if isinstance(rows, Tensor):  # so `out` is a copy
+        dx.index_copy_(0, rows, out)
 
 
 def _cut(gradient: Tensor | None, columns: slice) -> Tensor | None:
@@ -125,10 +165,12 @@ class _WordSums:
         elif dw is not None and not once:
             self.total = _sum_for(dw)
 
-    def add(self, g: Tensor, parts: list[slice], x: Tensor, r: Tensor, accumulate: bool) -> None:
+    def add(
+        self, g: Tensor, parts: list[slice], x: Tensor, rows: Rows, r: Tensor, accumulate: bool
+    ) -> None:
         if self.total is not None:
-            scaled = torch.empty((len(x), self.total.shape[1]), dtype=g.dtype, device=g.device)
-            launchers(self.work.kernels).scale_rows(x[:, : self.features], r, scaled)
+            scaled = torch.empty((len(g), self.total.shape[1]), dtype=g.dtype, device=g.device)
+            launchers(self.work.kernels).scale_rows(x[:, : self.features][rows], r, scaled)
             for part in parts:
                 product(g[:, part].T, scaled, self.total[part], accumulate)
         if self.db is not None and not self.folded:

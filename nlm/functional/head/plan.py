@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from nlm.fallback.head import TILE
+from nlm.fallback.head.scores import TILE
 from nlm.fallback.product import WIDENING_BYTES, multiplies_natively, wide
 from nlm.kernels.head.operands import ROW_ALIGNMENT, Head, aligned
 
@@ -19,11 +19,12 @@ GPU_CAP = 5120 * MIB  # and at most a quarter of the device
 CPU_CAP = 256 * MIB
 CPU_BLOCK = 32 * MIB  # a CPU gains nothing from larger blocks, and pays for their fresh pages
 FOLD_ALIGNMENT = 8
+LOG_SLICES = 8  # in which kept logs become gradients when they may not be overwritten
 
 
 class Plan(enum.Enum):
     EVALUATE = "no gradient: one product"
-    KEEP = "keep the exponentials for backward: three products"
+    KEEP = "keep the exponentials, or their logs, for backward: three products"
     CHUNKS = "take the gradients in forward, a chunk of tokens at a time: three products"
     RECOMPUTE = "recompute the logits in backward, a block at a time: four or five products"
 
@@ -40,19 +41,32 @@ class Blocks(NamedTuple):
     together: bool = True  # False takes dX and dW in two sweeps, and needs no N x D sum
 
 
+class Needs(NamedTuple):
+    """What an op holds beside its blocks of gradients, in values of the dtype of sums."""
+
+    per_token: int = 16  # for each token of the batch
+    per_row: int = 0  # for each token of a block
+    partials: int = 2  # for each token and vocabulary tile of a block
+    tiles: int = 0  # the fallback's temporaries of one tile of words
+    spares: int = 0  # for each entry of a block of gradients
+    unstored: int = 0  # for each token and word of a pass that makes no gradient
+    fixed: int = 0
+    logs: bool = False  # it keeps logs, which take a pass to become gradients
+
+
 class Work(NamedTuple):
     """All that the plan depends on."""
 
-    N: int
+    N: int  # tokens that enter the products
     D: int
     V: int
     dtype: torch.dtype
     device: torch.device
     kernels: bool
-    softcap: bool
     wanted: Wanted
     budget: int | None
-    softmax: bool = False  # the op returns probabilities, not a loss
+    needs: Needs = Needs()
+    dropped: int | None = None  # the other tokens, if the N have to be gathered from among them
 
     @property
     def sum_size(self) -> int:
@@ -78,45 +92,54 @@ class Work(NamedTuple):
         """The rows at which a product takes as long as adding its result to a wide sum."""
         return 1024 if self.on_gpu and self.narrow else 128
 
+    @property
+    def log_dtype(self) -> torch.dtype:
+        """Logs need precision more than range, so their 16 bits are float16's."""
+        return torch.float16 if self.kernels and self.narrow else wide(self.dtype)
+
     def limit(self) -> int:
         if self.budget is not None:
             return self.budget
         cap = GPU_CAP if self.on_gpu else CPU_CAP
         if self.device.type == "cuda":
             cap = min(cap, torch.cuda.get_device_properties(self.device).total_memory // 4)
-        return cap + self._per_token() * self.N
+        return cap + self._token_bytes()
 
-    def _per_token(self) -> int:
-        return 16 * self.sum_size
+    def _token_bytes(self) -> int:
+        return self.needs.per_token * self.sum_size * (self.N + (self.dropped or 0))
 
     def fixed_bytes(self) -> int:
         native = self.block_dtype == self.dtype and multiplies_natively(self.dtype, self.device)
         widening = 0 if native else WIDENING_BYTES
         # A wide bias or its gradient, and a GPU allocator's rounding of each large block.
         rounding = 8 * MIB if self.on_gpu else 0
-        return self._per_token() * self.N + widening + 2 * self.sum_size * self.V + rounding
+        own = self.sum_size * (2 * self.V + self.needs.fixed)
+        return self._token_bytes() + widening + own + rounding
+
+    def _scoring_row(self, columns: int) -> int:
+        """Bytes for each token while a block of `columns` words is scored."""
+        needs = self.needs
+        values = needs.per_row + (0 if self.dropped is None else self.D)
+        if self.kernels:
+            values += needs.partials * (columns // ROW_ALIGNMENT + 1) + 16
+        else:
+            values += 3 * needs.partials * (columns // TILE + 1) + 3 * self.D + 32
+            values += needs.tiles * min(columns, TILE)
+        return self.sum_size * values
 
     def forward_row(self) -> int:
-        """Bytes for each token of a chunk that is scored and not stored."""
-        if self.kernels:
-            return 8 * (self.V // ROW_ALIGNMENT + 1)
-        if self.softmax:
-            return 2 * self.sum_size * self.V
-        return self.sum_size * (TILE + 3 * (self.V // TILE + 1) + 3 * self.D + 32)
-
-    def stored_bytes(self, rows: int, chunks: bool) -> int:
-        """The peak when `rows` tokens are scored, stored and multiplied over all words."""
-        return self.sweep_bytes(rows, self.V, False, chunks) + rows * self.forward_row()
+        """Bytes for each token of a chunk that is scored and makes no gradient."""
+        tile = 0 if self.kernels else min(self.V, TILE)
+        unstored = self.needs.unstored * aligned(self.V)
+        return self._scoring_row(self.V) + self.sum_size * (tile + unstored)
 
     def sweep_bytes(self, rows: int, columns: int, slices: bool, chunks: bool) -> int:
         """The peak of a sweep whose blocks are one of several `slices` of words or `chunks`."""
         size, block_size = self.sum_size, self.block_dtype.itemsize
-        # The slope and the products under it, and the fallback's wide copies.
-        spares = self.softcap * (self.softmax + (not self.kernels))
-        spares += (not self.kernels) and (self.softmax or block_size < size) and self.narrow
-        row = aligned(columns) * (block_size + spares * size)
+        row = aligned(columns) * (block_size + self.needs.spares * size)
+        row += self._scoring_row(columns)
         total = self.fixed_bytes()
-        if self.wanted.x and self.narrow:
+        if self.wanted.x and (self.narrow or self.dropped is not None):
             total += size * self.D * (self.N if slices else rows)
         if self.wanted.weight or self.wanted.bias:
             width = aligned(self.D * self.wanted.weight + self.wanted.bias, FOLD_ALIGNMENT)
@@ -125,13 +148,20 @@ class Work(NamedTuple):
                 total += size * width * columns
         return total + rows * row
 
+    def kept_bytes(self) -> int:
+        """The peak of Plan.KEEP."""
+        slice_bytes = self.N * self.log_slice() * self.block_dtype.itemsize
+        return self.sweep_bytes(self.N, self.V, False, False) + self.needs.logs * slice_bytes
+
+    def log_slice(self) -> int:
+        return aligned(self.V // LOG_SLICES + 1)
+
 
 def work_of(
-    head: Head, kernels: bool, wanted: list[bool], budget: int | None, softmax: bool = False
+    head: Head, kernels: bool, wanted: list[bool], budget: int | None, needs: Needs
 ) -> Work:
-    (N, D), V = head.x.shape, head.weight.shape[0]
-    x, capped = head.x, head.softcap is not None
-    return Work(N, D, V, x.dtype, x.device, kernels, capped, Wanted(*wanted), budget, softmax)
+    x, (N, D), V = head.x, head.x.shape, head.weight.shape[0]
+    return Work(N, D, V, x.dtype, x.device, kernels, Wanted(*wanted), budget, needs)
 
 
 def choose_plan(work: Work, scalar: bool, held: int) -> Plan:
@@ -141,14 +171,15 @@ def choose_plan(work: Work, scalar: bool, held: int) -> Plan:
     """
     if not any(work.wanted):
         return Plan.EVALUATE
-    # float16 has too little range for the exponentials, or for gradients without their loss scale.
-    if work.dtype == torch.float16:
-        return Plan.RECOMPUTE
     limit = work.limit()
-    keeps = work.stored_bytes(work.N, chunks=False) <= limit
+    keeps = work.kept_bytes() <= limit
+    # float16 has too little range for exponentials, or for gradients without their loss scale.
+    if work.dtype == torch.float16:
+        logs = work.needs.logs and work.log_dtype.itemsize == work.block_dtype.itemsize
+        return Plan.KEEP if logs and keeps else Plan.RECOMPUTE
     if keeps and not (scalar and _exceeds_cpu_block(work)):
         return Plan.KEEP
-    if scalar and work.stored_bytes(work.balance, chunks=True) + held <= limit:
+    if scalar and work.sweep_bytes(work.balance, work.V, False, True) + held <= limit:
         return Plan.CHUNKS
     return Plan.KEEP if keeps else Plan.RECOMPUTE
 
@@ -181,8 +212,8 @@ def forward_rows(work: Work) -> int:
 
 def chunk_rows(work: Work, held: int) -> int:
     """Tokens in a chunk of Plan.CHUNKS."""
-    base = work.stored_bytes(0, chunks=True)
-    row = work.stored_bytes(1, chunks=True) - base
+    base = work.sweep_bytes(0, work.V, False, True)
+    row = work.sweep_bytes(1, work.V, False, True) - base
     return _even_rows(work, (work.limit() - held - base) // row, row)
 
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from nlm.fallback.product import product, spans, wide
-from nlm.functional.backends import takes_kernels
-from nlm.functional.head.arguments import WAY_OUT, budget_in_bytes, launchers, operands, positive
-from nlm.functional.head.gradients import block_maker, empty_gradients, take_gradients
-from nlm.functional.head.plan import forward_rows, sweep_blocks, work_of
-from nlm.functional.wiring import opaque, refuse_double_backward, spread, wants_gradient
+from nlm.functional.head.arguments import WAY_OUT, Settings, launchers, operands, settings
+from nlm.functional.head.gradients import block_maker, gradients_like, take_gradients
+from nlm.functional.head.plan import Needs, Work, forward_rows, sweep_blocks, work_of
+from nlm.functional.wiring import opaque, refuse_double_backward, spread
 from nlm.kernels.head.operands import Head
 
 
@@ -65,47 +64,34 @@ def _apply(
 ) -> Tensor:
     name = "linear_log_softmax" if log else "linear_softmax"
     x, weight, bias = operands(name, input, linear_weight, linear_bias)
-    output = _Softmax.apply(
-        x,
-        weight,
-        bias,
-        positive("temperature", temperature),
-        None if softcap is None else positive("softcap", softcap),
-        log,
-        takes_kernels(x, x.dtype),
-        [wants_gradient(x), wants_gradient(weight), wants_gradient(bias)],
-        budget_in_bytes(memory_budget),
-    )
+    shared = settings(x, weight, bias, temperature, softcap, memory_budget)
+    output = _Softmax.apply(x, weight, bias, shared, log)
     return output.view(*input.shape[:-1], weight.shape[0])
 
 
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        temperature: float,
-        softcap: float | None,
-        log: bool,
-        kernels: bool,
-        wanted: list[bool],
-        budget: int | None,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shared: Settings, log: bool
     ) -> Tensor:
-        ctx.options = (temperature, softcap, log, kernels, wanted, budget)
-        output = softmax_forward(x, weight, bias, *ctx.options)
+        ctx.shared, ctx.log = shared, log
+        output = softmax_forward(x, weight, bias, *shared, log)
         ctx.save_for_backward(x, weight, bias, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward(
-            "linear_log_softmax" if ctx.options[2] else "linear_softmax", WAY_OUT
-        )
+        refuse_double_backward("linear_log_softmax" if ctx.log else "linear_softmax", WAY_OUT)
         x, weight, bias, output = ctx.saved_tensors
-        gradients = softmax_backward(x, weight, bias, *ctx.options, output, upstream)
-        return *spread(gradients, ctx.options[4]), *[None] * 6
+        gradients = softmax_backward(x, weight, bias, *ctx.shared, ctx.log, output, upstream)
+        return *spread(gradients, ctx.shared[3]), None, None
+
+
+def _work(head: Head, kernels: bool, wanted: list[bool], budget: int | None) -> Work:
+    # The products under a cap, and in the fallback the slope and a wide copy.
+    capped, narrow = head.softcap is not None, head.x.dtype != wide(head.x.dtype)
+    spares = capped if kernels else 2 * capped + narrow
+    return work_of(head, kernels, wanted, budget, Needs(spares=spares, unstored=2 * (not kernels)))
 
 
 @opaque(lambda x, weight, *rest: x.new_empty(x.shape[0], weight.shape[0]))
@@ -115,13 +101,13 @@ def softmax_forward(
     bias: Tensor | None,
     temperature: float,
     softcap: float | None,
-    log: bool,
     kernels: bool,
     wanted: list[bool],
     budget: int | None,
+    log: bool,
 ) -> Tensor:
     head = Head(x, weight, bias, temperature, softcap)
-    work = work_of(head, kernels, wanted, budget, softmax=True)
+    work = _work(head, kernels, wanted, budget)
     if any(wanted):
         sweep_blocks(work)  # a budget too small for backward is refused now, not then
     output = torch.empty((work.N, work.V), dtype=x.dtype, device=x.device)
@@ -130,24 +116,22 @@ def softmax_forward(
     return output
 
 
-@opaque(
-    lambda x, w, b, t, cap, _, __, wanted, *rest: empty_gradients(Head(x, w, b, t, cap), wanted)
-)
+@opaque(gradients_like)
 def softmax_backward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     temperature: float,
     softcap: float | None,
-    log: bool,
     kernels: bool,
     wanted: list[bool],
     budget: int | None,
+    log: bool,
     output: Tensor,
     upstream: Tensor,
 ) -> list[Tensor]:
     head = Head(x, weight, bias, temperature, softcap)
-    work, run = work_of(head, kernels, wanted, budget, softmax=True), launchers(kernels)
+    work, run = _work(head, kernels, wanted, budget), launchers(kernels)
     totals = torch.empty(work.N, dtype=wide(x.dtype), device=x.device)
     for rows in spans(work.N, forward_rows(work)):
         totals[rows] = run.upstream_totals(output[rows], upstream[rows], log)

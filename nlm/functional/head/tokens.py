@@ -1,0 +1,97 @@
+"""Which tokens count, and leaving the others out of the products.
+
+Whatever an op keeps for each token stays in the batch's own order. Only the products, and what
+they store, see the shorter list.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nlm.functional.head.plan import Work
+from nlm.kernels.head.operands import Rows, aligned
+
+# The N * D * V from which an accelerator waits for the count. An H100's three products then take
+# about 2 ms, and its queue refills in about a tenth of that.
+WORTH_A_WAIT = 250 * 10**9
+
+
+class Tokens(NamedTuple):
+    order: Tensor | None  # the rows that enter the products, or None for all
+
+    def at(self, span: slice) -> Rows:
+        return span if self.order is None else self.order[span]
+
+    def narrow(self, work: Work) -> Work:
+        """The work of these tokens, given that of the batch."""
+        if self.order is None:
+            return work
+        return work._replace(N=len(self.order), dropped=work.N - len(self.order))
+
+
+EVERY_TOKEN = Tokens(None)
+
+
+def labels_of(name: str, ids: Tensor, ignore_index: int, V: int) -> Tensor:
+    """The ids, contiguous and in int64, with -1 for those that are ignored."""
+    ids = ids.long()
+    ignored = ids == ignore_index
+    valid = ((ids >= 0) & (ids < V)) | ignored
+    needs = f"needs ids from 0 to {V - 1}, or ignore_index ({ignore_index})"
+    if ids.is_cuda:
+        torch._assert_async(valid.all(), f"{name} {needs}")
+    elif not ids.is_meta and not valid.all():
+        raise IndexError(f"{name} holds {ids[~valid][0].item()}, and {needs}")
+    return ids.masked_fill(ignored, -1).contiguous()
+
+
+def may_drop(work: Work, skip: bool) -> bool:
+    """Whether ignored tokens are worth counting. It depends on shapes alone."""
+    if not skip or work.device.type == "meta":
+        return False
+    return work.device.type == "cpu" or work.N * work.D * work.V >= WORTH_A_WAIT
+
+
+def _capturing(work: Work) -> bool:
+    return work.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def select(counted: Tensor, work: Work, skip: bool) -> Tokens:
+    """The `counted` tokens. This is the library's one wait for the device.
+
+    A few others may stay: one so that the list is never empty, and up to seven for cuBLAS.
+    """
+    if not may_drop(work, skip) or _capturing(work):
+        return EVERY_TOKEN
+    order = (~counted).to(torch.uint8).argsort(stable=True)
+    count = aligned(max(int(counted.sum()), 1), 8 if work.on_gpu else 1)
+    return Tokens(order[:count]) if count < work.N else EVERY_TOKEN
+
+
+def planned(work: Work, tokens: Tokens, skip: bool, traced: bool) -> Work:
+    """The work that chooses the plan. What a traced op saves may not depend on the targets."""
+    if traced:
+        return work._replace(dropped=0) if may_drop(work, skip) else work
+    return tokens.narrow(work)
+
+
+def save(tokens: Tokens, work: Work, traced: bool) -> Tensor:
+    """The list as a tensor. A traced op pads it to the batch's length with -1."""
+    if tokens.order is not None and not traced:
+        return tokens.order
+    saved = torch.full((work.N if traced else 0,), -1, device=work.device)
+    if tokens.order is not None:
+        saved[: len(tokens.order)] = tokens.order
+    return saved
+
+
+def restore(saved: Tensor, work: Work, skip: bool) -> Tokens:
+    if len(saved) == work.N > 0:  # padded, so it has to be counted again
+        if not may_drop(work, skip):
+            return EVERY_TOKEN
+        if _capturing(work):
+            torch._assert_async(saved[0] < 0, "capture forward too, or pass skip_ignored=False")
+            return EVERY_TOKEN
+        saved = saved[: int((saved >= 0).sum())]
+    return Tokens(saved) if len(saved) else EVERY_TOKEN

@@ -1,0 +1,83 @@
+"""Ignored tokens stay out of the products, and only counting them waits for the device."""
+
+import pytest
+import torch
+
+from nlm.functional.head import arguments, gradients, tokens
+from nlm.functional.head.plan import Wanted, Work
+from tests.contract.checks import check, leaves, run
+from tests.contract.ops import OPS, each
+
+DROPPING = {
+    name: OPS[name]
+    for name in (
+        "loss-keep",
+        "loss-chunks",
+        "loss-two-sweeps",
+        "loss-smooth",
+        "logprobs",
+        "kl-forward",
+        "kl-reverse",
+    )
+}
+
+
+@each(DROPPING)
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_the_products_see_only_counted_tokens(op, route, monkeypatch, skip, compiled):
+    if compiled and route.kernels and route.device == "cpu":
+        pytest.skip("the choice of tokens is the same code on both routes")
+    op = op.given(skip_ignored=skip).under(*op.plan or [None])
+    tensors = op.tensors(route, size=(20, 8, 64))
+    name = next(name for name in ("target", "index", "token_weight") if name in tensors)
+    tensors[name][:] = 0 if name == "token_weight" else -100
+    tensors[name][2:18:2] = 1
+    if "token_weight" in tensors:
+        tensors["token_weight"][2:18:2] = 1
+    scored, multiplied = set(), []
+    launchers, plain_product = arguments.launchers(route.kernels), gradients.product
+
+    def watch(launcher):
+        def watched(head, *rest):
+            if head.x.shape[1] == 8:
+                scored.update(head.x[:, 0].tolist())
+            return launcher(head, *rest)
+
+        return watched
+
+    def product(a, b, *rest):
+        multiplied.append(a.numel())
+        plain_product(a, b, *rest)
+
+    for launcher in ("exponentials", "recomputed_gradient", "survey"):
+        monkeypatch.setattr(launchers, launcher, watch(getattr(launchers, launcher)))
+    monkeypatch.setattr(gradients, "product", product)
+    if compiled:
+        torch.compiler.reset()
+        with op.planning():
+            run(torch.compile(op.formula(), backend="aot_eager", fullgraph=True), leaves(tensors))
+    else:
+        check(op, route, tensors)
+    rows = tensors["input"][2:18:2] if skip else tensors["input"]
+    assert scored == set(rows[:, 0].tolist())
+    assert sum(multiplied) == 2 * len(rows) * 64
+
+
+@pytest.mark.parametrize(
+    "N, skip, capturing, waits",
+    [
+        (8192, True, False, True),
+        (8192, False, False, False),
+        (8192, True, True, False),
+        (64, True, False, False),
+    ],
+)
+def test_when_a_gpu_waits(monkeypatch, N, skip, capturing, waits):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+    gpu = torch.device("cuda")
+    work = Work(N, 4096, 128_256, torch.bfloat16, gpu, True, Wanted(True, True, False), None)
+    order = tokens.select(torch.arange(N) % 1000 == 5, work, skip).order
+    assert (order is not None) == waits
+    if waits:  # the nine that count, then enough others for a multiple of 8
+        assert order.tolist() == [*range(5, N, 1000), 0, 1, 2, 3, 4, 6, 7]
