@@ -74,7 +74,7 @@ def test_the_samples_distribution(route, filters):
 
 @pytest.mark.parametrize("filters", [{"top_p": 0.5}, {"min_p": 0.6}, {"top_k": 7000}], ids=str)
 def test_a_sample_from_thousands_of_kept_words(route, filters):
-    """No filter may stop at some number of candidates. Ranks are drawn as evenly as they are kept."""
+    """No filter may stop at some number of candidates. Ranks are drawn as evenly as kept."""
     V, N = 20_000, 24 if route.kernels and route.device == "cpu" else 400
     tensors = repeated(route, torch.randperm(V) / V, N)
     tensors = {

@@ -62,9 +62,9 @@ def test_z_loss_that_cancels_the_factor_of_the_probabilities(route, dtype, plan)
     """At a log-sum-exp of -1 / (2 z_loss), only the target's own term is left of the gradient."""
     op = LOSS.given(z_loss=1 / 64).under(*PLANS[plan])
     tensors = op.tensors(route, dtype, (4, 16, 70))
-    tensors["linear_weight"][5], tensors["linear_bias"][:] = 0, -200
+    tensors["linear_weight"][5], tensors["linear_bias"][:] = 0, -60
     tensors["linear_bias"][5], tensors["target"][:] = -32, 9
-    assert (exact.logits(*list(tensors.values())[:3]).logsumexp(1) == -32).all()
+    assert (exact.logits(*list(tensors.values())[:3]).logsumexp(1).float() == -32).all()
     assert check(op, route, tensors)["input"].norm() > 0.01
 
 
@@ -96,7 +96,6 @@ def probabilities(*shape, axis=1):
 TORCHS_CALLS = {
     "batch": ((5, 4), (7, 4), lambda: ids(5), {}),
     "one token": ((4,), (7, 4), ids, {}),
-    "one token, listed": ((4,), (7, 4), lambda: ids(1), {}),
     "bytes": ((5, 4), (7, 4), lambda: ids(5).byte(), {}),
     "ignored id": ((30, 4), (7, 4), lambda: ids(30), {"ignore_index": np.int64(3)}),
     "probabilities": ((5, 4), (7, 4), lambda: probabilities(5, 7), {}),

@@ -73,8 +73,7 @@ def linear_cross_entropy(
     x, w, bias = arguments.operands("linear_cross_entropy", input, linear_weight, linear_bias)
     arguments.check_ids("target", target, x)
     shape = input.shape[:-1]
-    if not (input.dim() == 1 and target.shape == (1,)):  # torch takes that for a single token
-        check_shape("target", target, shape, "input without its last axis")
+    check_shape("target", target, shape, "input without its last axis")
     results = _CrossEntropy.apply(
         x, w, bias, target.reshape(-1),
         arguments.constant("weight", weight, w.shape[:1], "linear_weight", x),
