@@ -2,31 +2,46 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from nlm import RNNCell, functional
-from nlm.bench.cases import LOSS, SOFTMAX, STEP, Case, Tensors
+from nlm.bench import peers
+from nlm.bench.cases import (
+    DECODING,
+    KL,
+    LOGPROBS,
+    LOSS,
+    STEP,
+    Case,
+    Forward,
+    Tensors,
+    formula,
+    stepper,
+)
 from nlm.reference import plain
 
-Forward = Callable[[], Tensor]
 Contender = Callable[[Case, Tensors], Forward]
 
-OURS, EAGER, COMPILED, FLOOR = "nlm", "PyTorch", "torch.compile", "floor"
+OURS, EAGER, COMPILED = "nlm", "PyTorch", "torch.compile"
+# These do other work than the case's, backward included, so their results are not checked.
+FLOOR, NO_OPTIONS, NONE_IGNORED = YARDSTICKS = ("floor", "nlm, no options", "nlm, none ignored")
+CPU_LOGITS = 2**30  # bytes. PyTorch holds several copies, and a CPU swaps where a GPU would raise.
 
 
 def ours(case: Case, tensors: Tensors) -> Forward:
     if case.op == STEP:
         return _cell(RNNCell, case, tensors)
-    return functools.partial(getattr(functional, case.op), **tensors, **case.options)
+    return functools.partial(formula(functional, case), **tensors)
 
 
 def eager(case: Case, tensors: Tensors) -> Forward:
     if case.op == STEP:
         return _cell(torch.nn.RNNCell, case, tensors)
-    return functools.partial(getattr(plain, case.op), **tensors, **case.options)
+    _refuse_large_logits(case, tensors)
+    return functools.partial(formula(plain, case), **tensors)
 
 
 def _cell(kind: Callable[..., torch.nn.Module], case: Case, tensors: Tensors) -> Forward:
@@ -36,67 +51,22 @@ def _cell(kind: Callable[..., torch.nn.Module], case: Case, tensors: Tensors) ->
     return functools.partial(cell, tensors["input"], tensors["hx"])
 
 
+def _refuse_large_logits(case: Case, tensors: Tensors) -> None:
+    size = case.rows * case.width * tensors["input"].itemsize
+    if tensors["input"].is_cpu and size > CPU_LOGITS:
+        raise MemoryError(f"{size / 2**30:.1f} GiB of logits")
+
+
 def compiled(case: Case, tensors: Tensors) -> Forward:
+    _refuse_large_logits(case, tensors)
     torch.compiler.reset()  # or later cases would pass the recompile limit, and run eagerly
-    function = torch.compile(getattr(plain, case.op), dynamic=False, fullgraph=True)
-    return functools.partial(function, **tensors, **case.options)
-
-
-def _loss_arguments(case: Case, tensors: Tensors, bias: bool, softcap: bool) -> list[Tensor]:
-    if case.bias and not bias:
-        raise NotImplementedError("it takes no bias")
-    if case.softcap is not None and not softcap:
-        raise NotImplementedError("it takes no softcap")
-    return [tensors["input"], tensors["linear_weight"], tensors["target"]]
-
-
-def torch_chunked(case: Case, tensors: Tensors) -> Forward:
-    if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
-        raise NotImplementedError("it needs torch 2.13")
-    return functools.partial(
-        torch.nn.functional.linear_cross_entropy,
-        *_loss_arguments(case, tensors, bias=True, softcap=False),
-        linear_bias=tensors.get("linear_bias"),
-        options=torch.nn.LinearCrossEntropyOptions(),
-    )
-
-
-def liger(case: Case, tensors: Tensors, **settings: Any) -> Forward:
-    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
-
-    return functools.partial(
-        liger_fused_linear_cross_entropy,
-        *_loss_arguments(case, tensors, bias=True, softcap=True),
-        bias=tensors.get("linear_bias"),
-        softcap=case.softcap,
-        **settings,
-    )
-
-
-def cce(case: Case, tensors: Tensors, **settings: Any) -> Forward:
-    from cut_cross_entropy import linear_cross_entropy
-
-    arguments = _loss_arguments(case, tensors, bias=False, softcap=True)
-    return functools.partial(linear_cross_entropy, *arguments, softcap=case.softcap, **settings)
-
-
-def fla(case: Case, tensors: Tensors, **settings: Any) -> Forward:
-    from fla.modules import FusedLinearCrossEntropyLoss
-
-    x, weight, target = _loss_arguments(case, tensors, bias=True, softcap=True)
-    loss = FusedLinearCrossEntropyLoss(logit_softcapping=case.softcap, **settings)
-    return functools.partial(loss, x, target, weight, tensors.get("linear_bias"))
-
-
-def quack(case: Case, tensors: Tensors) -> Forward:
-    from quack.linear_cross_entropy import chunked_linear_cross_entropy
-
-    arguments = _loss_arguments(case, tensors, bias=False, softcap=False)
-    return functools.partial(chunked_linear_cross_entropy, *arguments)
+    function = torch.compile(formula(plain, case), dynamic=False, fullgraph=True)
+    return functools.partial(function, **tensors)
 
 
 def bare_products(case: Case, tensors: Tensors) -> Forward:
     """The products of a training step alone, on a vocabulary trimmed to an aligned size."""
+    _refuse_large_logits(case, tensors)
     x, weight = tensors["input"].detach(), tensors["linear_weight"].detach()
     weight = weight[: case.width // 64 * 64]
     logits, dx, dw = x.new_empty(len(x), len(weight)), torch.empty_like(x), torch.empty_like(weight)
@@ -116,28 +86,50 @@ def one_read(case: Case, tensors: Tensors) -> Forward:
     return functools.partial(torch.empty_like(half).copy_, half)
 
 
-FLOORS: dict[str, Contender] = {LOSS: bare_products, SOFTMAX: one_read}
-GPU_LOSSES: dict[str, Contender] = {
-    "Liger": liger,
-    "Liger, large chunks": functools.partial(liger, chunk_mem_const=16),
-    "Liger, large chunks, float32 sums": functools.partial(
-        liger, chunk_mem_const=16, accum_dtype=torch.float32
-    ),
-    "CCE, exact": functools.partial(cce, filter_eps=None),
-    "CCE, approximate": cce,
-    "FLA": fla,
-    "FLA, 16-bit sums": functools.partial(fla, accumulate_grad_in_fp32=False),
-    "quack": quack,
+def no_options(case: Case, tensors: Tensors) -> Forward:
+    bare = {name: t for name, t in tensors.items() if name not in ("weight", "token_weight")}
+    return stepper(ours(replace(case, every_option=False), bare), bare)
+
+
+def none_ignored(case: Case, tensors: Tensors) -> Forward:
+    full = tensors | {"target": tensors["target"].clamp(min=0)}
+    return stepper(ours(case, full), full)
+
+
+GPU_PEERS: dict[str, dict[str, Contender]] = {
+    LOSS: {
+        "Liger": peers.liger,
+        "Liger, large chunks": functools.partial(peers.liger, chunk_mem_const=16),
+        "Liger, large chunks, float32 sums": functools.partial(
+            peers.liger, chunk_mem_const=16, accum_dtype=torch.float32
+        ),
+        "CCE, exact": functools.partial(peers.cce, filter_eps=None),
+        "CCE, approximate": peers.cce,
+        "FLA": peers.fla,
+        "FLA, 16-bit sums": functools.partial(peers.fla, accumulate_grad_in_fp32=False),
+        "quack": peers.quack,
+    },
+    LOGPROBS: {
+        "TRL": functools.partial(peers.trl_logprobs, words=32_768),
+        "TRL, small chunks": functools.partial(peers.trl_logprobs, words=8192),
+    },
+    KL: {"TRL": peers.trl_divergence},
 }
 
 
-def contenders_for(case: Case, peers: bool, gpu: bool) -> dict[str, Contender]:
-    """Eager PyTorch comes first, because its error is the yardstick for the rest."""
+def contenders_for(case: Case, others: bool, gpu: bool) -> dict[str, Contender]:
+    """Eager PyTorch comes first, because its error sets the bound on ours."""
     chosen: dict[str, Contender] = {EAGER: eager, OURS: ours}
-    if peers and case.op != STEP:
+    if others and case.op != STEP:
         chosen[COMPILED] = compiled
-    if peers and case.op == LOSS:
-        chosen |= {"PyTorch, chunked": torch_chunked, **(GPU_LOSSES if gpu else {})}
-    if case.op in FLOORS:
-        chosen[FLOOR] = FLOORS[case.op]
+    if others and not case.every_option:  # no peer has them all
+        if case.op == LOSS:
+            chosen["PyTorch, chunked"] = peers.torch_chunked
+        chosen |= GPU_PEERS.get(case.op, {}) if gpu else {}
+    if case.every_option:
+        chosen[NO_OPTIONS] = no_options
+    if case.ignored:
+        chosen[NONE_IGNORED] = none_ignored
+    if case.op in (LOSS, LOGPROBS, *DECODING):
+        chosen[FLOOR] = one_read if case.op in DECODING else bare_products
     return chosen

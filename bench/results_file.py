@@ -18,7 +18,8 @@ from nlm.bench.measure import Row
 from nlm.functional.backends import describe
 
 FORMAT = 1
-LIBRARIES = ("torch", "triton", "liger-kernel", "cut-cross-entropy", "fla-core", "quack-kernels")
+PEERS = ("liger-kernel", "cut-cross-entropy", "fla-core", "quack-kernels", "trl")
+LIBRARIES = ("torch", "triton", *PEERS)
 CHECKOUT = Path(__file__).resolve().parents[1]
 
 

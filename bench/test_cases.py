@@ -5,13 +5,12 @@ from typing import Any
 import pytest
 import torch
 
-from nlm.bench.cases import CPU_CASES, GPU_CASES, Case, make_tensors
+from nlm.bench.cases import CPU_CASES, GPU_CASES, Case, eager_cases, make_tensors, stepper
 from nlm.bench.contenders import eager, ours
-from nlm.bench.measure import stepper
 from nlm.bench.timer import wait_for
 
 GPU = torch.cuda.is_available()
-CASES = [case for case in (GPU_CASES if GPU else CPU_CASES) if not case.graph]
+CASES = eager_cases(GPU_CASES if GPU else CPU_CASES)
 
 
 @pytest.mark.parametrize("contender", [ours, eager])
@@ -19,7 +18,10 @@ CASES = [case for case in (GPU_CASES if GPU else CPU_CASES) if not case.graph]
 def test_speed(benchmark: Any, case: Case, contender: Any) -> None:
     device = torch.device("cuda" if GPU else "cpu")
     tensors = make_tensors(case, device)
-    step = stepper(contender(case, tensors), tensors)
+    try:
+        step = stepper(contender(case, tensors), tensors)
+    except MemoryError as error:
+        pytest.skip(str(error))
 
     def finished_step() -> list[torch.Tensor]:
         results = step()

@@ -12,6 +12,7 @@ import torch
 Call = Callable[[], object]
 
 SAMPLE_SECONDS = 0.01  # quick calls are repeated until a sample is this long
+LONGEST_SECONDS = 60.0  # slow calls stop after this long, though not before their third round
 GRAPH_CALLS = 20
 
 
@@ -43,8 +44,10 @@ def time_interleaved(
 
     repeats = {name: math.ceil(SAMPLE_SECONDS / sample(call, 1)) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    names = list(calls)
+    names, end = list(calls), clock() + LONGEST_SECONDS
     for turn in range(rounds):
+        if turn >= 3 and clock() > end:
+            break
         for name in reversed(names) if turn % 2 else names:
             samples[name].append(sample(calls[name], repeats[name]))
     quartiles = {name: statistics.quantiles(s, method="inclusive") for name, s in samples.items()}

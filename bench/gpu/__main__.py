@@ -15,7 +15,7 @@ from nlm.bench.results_file import Results, describe_environment
 
 # Each stage's share of the time. What one leaves goes to those after it.
 SHARES = {"compile": 1.0, "test": 3.5, "tune": 1.5, "benchmark": 4.0}
-REHEARSED = ("word-lm", "decode-1", "step-1x256-graph")
+REHEARSED = ("word-lm", "decode-1", "nucleus-1-graph", "step-1x256-graph")
 
 
 def main() -> int:

@@ -5,12 +5,11 @@ import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 import nlm
-from nlm.bench.cases import STEP, Case, Tensors, make_tensors
-from nlm.bench.contenders import EAGER, OURS, Forward, contenders_for, eager, ours
-from nlm.bench.measure import Row, measure, stepper
+from nlm.bench.cases import STEP, Case, Forward, Tensors, make_tensors, stepper
+from nlm.bench.contenders import EAGER, OURS, contenders_for, eager, ours
+from nlm.bench.measure import Row, measure
 from nlm.bench.results_file import CHECKOUT
 from nlm.kernels.runtime.chips import Chip
 from nlm.kernels.runtime.tiles import Problem, Tile, force
@@ -18,7 +17,7 @@ from nlm.kernels.runtime.tiles import Problem, Tile, force
 if TYPE_CHECKING:
     from nlm.kernels.runtime.offline import Compiled
 
-SUITE = ("tests/contract", "tests/kernels/test_every_tile.py")
+SUITE = ("tests/contract", "tests/functional", "tests/kernels/test_every_tile.py")
 
 
 class Bench(NamedTuple):
@@ -54,7 +53,7 @@ def compile_case(case: Case, chip: Chip, tile: Tile | None = None) -> list["Comp
     return compiled
 
 
-def precompile(job: tuple[Case, Chip, Tile]) -> None:
+def precompile(job: tuple[Case, Chip, Tile | None]) -> None:
     compile_case(*job)
 
 
@@ -100,7 +99,7 @@ def run_test(test: str) -> str:
 def _ours_on(tile: Tile, case: Case, tensors: Tensors) -> Forward:
     forward = ours(case, tensors)
 
-    def forced() -> Tensor:
+    def forced() -> Any:
         with force(tile):
             return forward()
 
@@ -115,7 +114,7 @@ def time_tiles(job: Bench) -> list[Row]:
 
 
 def time_contenders(job: Bench) -> list[Row]:
-    everyone = contenders_for(job.case, peers=True, gpu=True)
+    everyone = contenders_for(job.case, others=True, gpu=True)
     with nlm.backend("triton"):
         return measure(
             job.case, {name: everyone[name] for name in job.names}, job.device, job.rounds

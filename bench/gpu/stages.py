@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from nlm.bench.cases import LOSS, SOFTMAX, STEP, Case
+from nlm.bench.cases import KL, LOGPROBS, LOSS, SAMPLE, SOFTMAX, STEP, TOPK, Case
 from nlm.bench.contenders import COMPILED, OURS, contenders_for
 from nlm.bench.gpu import jobs
 from nlm.bench.gpu.pool import NOT_RUN, Outcome, run_jobs
@@ -26,14 +27,24 @@ FILES = ("summary.md", "tests.json", "tiles.json", "results.json", "log.txt")
 ONE_CORE = dict.fromkeys(
     ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD"), "1"
 )
-WORDS = {LOSS: "loss", SOFTMAX: "softmax", STEP: "step"}  # how the tests' names speak of each op
+# How the tests' names speak of each op.
+WORDS = {
+    LOSS: "loss",
+    LOGPROBS: "logprobs",
+    KL: "kl",
+    SOFTMAX: "softmax",
+    TOPK: "topk",
+    SAMPLE: "sample",
+    STEP: "step",
+}
 
 
 def tests_for(op: str | None, tests: list[str]) -> list[str]:
     """The device's tests of `op`: the kernels' first, and mixed, so that a short run meets all."""
 
     def concerns(test: str) -> bool:
-        named = [other for other, word in WORDS.items() if word in test.partition("::")[2]]
+        words = re.findall("[a-z]+", test)
+        named = [other for other, word in WORDS.items() if word in words]
         return "[fallback" not in test and (op is None or op in named or not named)
 
     chosen = [test for test in tests if concerns(test)]
@@ -102,7 +113,8 @@ class Run:
     def compile(self, deadline: float) -> None:
         """Compile on every core what the later stages, which time, would compile one by one."""
         chip = chip_of(self.device)
-        work = [(job.case, chip, tile) for job in self._searches().values() for tile in job.tiles]
+        tiles = {job.case: job.tiles for job in self._searches().values()}
+        work = [(case, chip, tile) for case in self.cases for tile in tiles.get(case, [None])]
         done = 0
         for job, _, failure in self._jobs(
             jobs.precompile, work, deadline, patience=120,
@@ -110,8 +122,8 @@ class Run:
         ):  # fmt: skip
             done += failure is None
             if failure not in (None, NOT_RUN):
-                self.note(f"compiling {job[0].name} with {job[2]}: {failure}", problem=True)
-        self.note(f"Compiled {done} of {len(work)} tiles for {chip.arch}.")
+                self.note(f"compiling {job[0].name}, tile {job[2]}: {failure}", problem=True)
+        self.note(f"Compiled {done} of {len(work)} cases and tiles for {chip.arch}.")
 
     def test(self, deadline: float) -> None:
         [(_, found, failure)] = self._jobs(jobs.collect_tests, [jobs.SUITE], deadline, patience=120)
@@ -169,7 +181,7 @@ class Run:
             )
 
         def bench(case: Case) -> jobs.Bench:
-            names = list(contenders_for(case, peers=True, gpu=True))
+            names = list(contenders_for(case, others=True, gpu=True))
             if self.tiny and self.device.type == "cpu" and COMPILED in names:
                 names.remove(COMPILED)  # it would take most of a rehearsal
             return jobs.Bench(case, self.device, self._rounds(), tuple(names))

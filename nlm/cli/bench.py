@@ -13,8 +13,6 @@ from nlm.bench.results_file import Results, describe_environment, save_json
 from nlm.cli.arguments import UsageError, add_common, open_device
 from nlm.cli.progress import Progress
 
-QUICK_ON_A_GPU = ("word-lm", "decode-1", "step-64x256", "step-64x256-graph")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--op", choices=cases.OPS, help="only this op")
@@ -30,9 +28,7 @@ def run(options: argparse.Namespace) -> int:
             raise UsageError(f"--device is {options.device}, and the benchmark needs cpu or cuda")
         device, backend = open_device("cpu")
     on_gpu = device.type == "cuda"
-    chosen = cases.select(cases.GPU_CASES if on_gpu else cases.CPU_CASES, options.op)
-    if on_gpu and options.quick:
-        chosen = [case for case in chosen if case.name in QUICK_ON_A_GPU]
+    chosen = cases.select(cases.GPU_CASES if on_gpu else cases.CPU_CASES, options.op, options.quick)
     if backend.endswith("interpreted"):
         chosen = [cases.shrink(case) for case in chosen]
     if options.out and (options.out.is_dir() or not options.out.parent.is_dir()):
@@ -40,8 +36,10 @@ def run(options: argparse.Namespace) -> int:
 
     results, progress = Results(describe_environment(device)), Progress(len(chosen))
     for done, case in enumerate(chosen, start=1):
-        contenders = contenders_for(case, peers=not options.quick, gpu=on_gpu)
-        rounds = (3 if options.quick else 9) * (1 if case.op == cases.LOSS else 7)
+        contenders = contenders_for(case, others=not options.quick, gpu=on_gpu)
+        rounds = (3 if options.quick else 9) * (
+            7 if case.op in (cases.STEP, *cases.DECODING) else 1
+        )
         try:
             results.cases[case] = measure(case, contenders, device, rounds)
         except torch.OutOfMemoryError:

@@ -22,7 +22,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def make_gpu(folder, *arguments):
-    environment = {name: value for name, value in os.environ.items() if "TRITON_INT" not in name}
+    inherited = ("TRITON_INTERPRET", "MAKEFLAGS", "ARGS")
+    environment = {name: value for name, value in os.environ.items() if name not in inherited}
     command = ["make", "gpu", f"GPU_PYTHON={sys.executable}", f"RESULTS={folder}", *arguments]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
@@ -32,13 +33,13 @@ def test_a_rehearsal_of_every_stage(tmp_path):
     done = make_gpu(folder, "ARGS=--tiny")
     assert done.returncode == 0, done.stdout + done.stderr
     assert {path.name for path in folder.iterdir()} == set(stages.FILES)
-    assert "Compiled 7 of 7 tiles" in done.stdout
+    assert "Compiled 8 of 8 cases and tiles" in done.stdout
     assert "passed" in json.loads((folder / "tests.json").read_text())["tests"].values()
     [entries] = load_table(folder / "tiles.json").values()
     assert len(entries) == 3
     results = load_results(folder / "results.json")
     ours = [row for rows in results.cases.values() for row in rows if row.contender == "nlm"]
-    assert len(ours) == 3 and all(ran(row) and row.error < 0.01 for row in ours)
+    assert len(ours) == 4 and all(ran(row) and row.error < 0.01 for row in ours)
     assert all((row.seconds is None) != torch.cuda.is_available() for row in ours)
     assert "already holds" in make_gpu(folder, "ARGS=--tiny").stderr
 
@@ -95,3 +96,4 @@ def test_narrowing_to_one_op():
     ids = ["f::t[gpu-fallback-step]", "f::t[kernels-loss]", "f::t[fallback-step]", "f::t[step]"]
     assert stages.tests_for("rnn_step", ids) == ["f::t[step]", "f::t[gpu-fallback-step]"]
     assert len(stages.tests_for(None, ids)) == 3
+    assert stages.tests_for("linear_kl_div", ["f::t[kl-reverse]", *ids]) == ["f::t[kl-reverse]"]

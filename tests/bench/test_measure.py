@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from nlm.bench import cases, report, timer
-from nlm.bench.contenders import eager, ours
+from nlm.bench import cases, check, report, timer
+from nlm.bench.contenders import contenders_for, eager, ours
 from nlm.bench.measure import Row, measure
 from nlm.bench.results_file import Results, load_results
 from nlm.cli.main import main
@@ -17,9 +17,9 @@ CPU = torch.device("cpu")
 SMALL = cases.Case("small", cases.LOSS, 300, 8, 50, "float32", bias=True, softcap=9.0, ignored=0.3)
 FORMAT_1 = """{"format": 1, "environment": {"device": "H100"}, "cases": [{"case": {"name": "a",
 "op": "rnn_step", "rows": 1, "features": 2, "width": 3, "dtype": "bfloat16", "backward": true,
-"bias": false, "softcap": null, "ignored": 0.0, "frozen": false, "graph": false}, "rows": [{
-"contender": "nlm", "seconds": 0.5, "spread": 0.1, "peak_bytes": 7, "error": 0.01,
-"note": ""}]}]}"""
+"bias": false, "softcap": null, "ignored": 0.0, "frozen": false, "graph": false,
+"every_option": false, "top_k": null, "top_p": null}, "rows": [{"contender": "nlm", "seconds": 0.5,
+"spread": 0.1, "peak_bytes": 7, "error": 0.01, "note": ""}]}]}"""
 
 
 def test_the_timer_interleaves_and_takes_medians():
@@ -56,6 +56,40 @@ def test_missing_failing_and_wrong_contenders_get_a_note_and_no_time(fallback):
     assert rows["nlm"].error < 1e-6 and rows["coarse"].error == pytest.approx(1e-3, rel=0.01)
     assert rows["wrong"].note == "wrong: off by 1" and rows["nan"].note == "wrong: off by inf"
     assert "No module named 'no_such_peer'" in rows["missing"].note
+
+
+def spoilt(case, tensors):
+    forward = ours(case, tensors)
+
+    def spoil():
+        result = forward()
+        if isinstance(result, torch.Tensor):
+            return result * 1.001
+        return [value * 1.001 if value.is_floating_point() else value for value in result]
+
+    return spoil
+
+
+@pytest.mark.parametrize("case", cases.CPU_CASES, ids=lambda case: case.name)
+def test_every_kind_of_case_is_checked(fallback, monkeypatch, case):
+    monkeypatch.setattr(check, "PIECE", 25)
+    contenders = contenders_for(case, others=False, gpu=False) | {"nlm, spoilt": spoilt}
+    *rows, last = measure(cases.shrink(case), contenders, CPU, rounds=2)
+    assert all(row.seconds and (row.error or 0) < 1e-5 for row in rows), rows
+    assert last.note.startswith("wrong") and last.error == pytest.approx(1e-3, rel=0.01)
+
+
+def test_a_topk_of_the_wrong_words_is_wrong():
+    case = cases.Case("", cases.TOPK, 3, 8, 50, "float32", backward=False, top_k=4)
+    tensors = cases.make_tensors(case, CPU)
+    judge, (logprobs, ids) = check.judge_for(case, tensors), eager(case, tensors)()
+    assert judge([logprobs, ids]) < 1e-6 < 0.1 < judge([logprobs, ids.flip(1)])
+
+
+def test_slow_contenders_stop_after_three_rounds():
+    now = [0.0]
+    timer.time_interleaved({"a": lambda: now.append(now[-1] + 40)}, CPU, 9, lambda: now[-1])
+    assert len(now) == 1 + 1 + 3
 
 
 def test_names_stay_text_in_the_table():

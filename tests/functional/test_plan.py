@@ -17,7 +17,7 @@ from tests.contract.checks import check, leaves, run
 
 MIB, GIB = 2**20, 2**30
 META = torch.device("meta")
-CASES = {case.name: case for case in GPU_CASES if case.op == LOSS}
+CASES = {case.name: case for case in GPU_CASES if case.op == LOSS and not case.every_option}
 
 
 def llama(N=4096, budget=None, dtype=torch.bfloat16, wanted=(True, True, False)):
