@@ -14,12 +14,12 @@ from nlm.kernels.head import operands
 from nlm.kernels.head.operands import Extras, Head, Partials
 from nlm.kernels.head.scores import (
     LOWEST,
-    load_bias,
+    biased_strips,
+    cap,
     locate,
     product_tile,
     scores_of,
     store_strip,
-    strips,
     times_slope,
     turns,
 )
@@ -27,6 +27,15 @@ from nlm.kernels.head.tiling import launch_tiles, tile_for
 from nlm.kernels.runtime.launch import count_tiles
 
 HEADROOM = tl.constexpr(operands.HEADROOM)
+
+
+@triton.jit
+def _first(hits: tl.tensor) -> tl.tensor:
+    """Each row's first true column, or one far past its end. It too goes by eights."""
+    EIGHTS: tl.constexpr = hits.shape[1] // 8
+    starts = tl.arange(0, EIGHTS)[None, :, None] * 8
+    start = tl.min(tl.where(tl.reshape(hits, hits.shape[0], EIGHTS, 8), starts, 2**20), 1)
+    return tl.min(start + tl.arange(0, 8)[None, :], 1)
 
 
 @triton.jit(do_not_specialize=["N", "offset"])
@@ -58,8 +67,8 @@ def _exponentials(
             x, w, n0, v0, N, V, x_row, x_step, w_row, w_step,
             D, BLOCK_N, BLOCK_V, BLOCK_D, PRECISION, LOADS, ALIGN,
         )  # fmt: skip
-        n, v = indices(n0, BLOCK_N), indices(v0, BLOCK_V)
-        biased = strips(product + load_bias(bias, bias_step, v, v < V)[None, :], PARTS)
+        n = indices(n0, BLOCK_N)
+        biased = biased_strips(product, bias, bias_step, v0, V, PARTS)
         if target is not None:
             column = (tl.load(target + n, n < N, -1) - offset - v0).to(tl.int32)[:, None]
 
@@ -68,18 +77,28 @@ def _exponentials(
         mean = tl.zeros((BLOCK_N,), tl.float32)
         lane = tl.arange(0, STRIP)
         for part in tl.static_range(PARTS):
-            score = scores_of(biased[part], V - v0 - part * STRIP, softcap, QUICK)
+            score = scores_of(biased[part], V - v0 - part * STRIP, bias, softcap, QUICK)
             if word_weight is not None:
                 word = v0 + part * STRIP + lane
-                share = tl.load(word_weight + word, word < V, 0.0)[None, :]
-                mean += tl.sum(tl.where((word < V)[None, :], score, 0.0) * share, 1)
+                finite = cap(biased[part], softcap, QUICK)
+                if bias is not None and softcap is None:
+                    finite = tl.where((word < V)[None, :], finite, 0.0)
+                mean += tl.sum(finite * tl.load(word_weight + word, word < V, 0.0)[None, :], 1)
             if target is not None:
-                score = tl.where(lane[None, :] == column - part * STRIP, -float("inf"), score)
+                # The eights are constants to a thread, where whole columns would take registers.
+                own = (part * STRIP + lane // 8 * 8)[None, :] == column - (lane % 8)[None, :]
+                score = tl.where(own, -float("inf"), score)
             highest = tl.maximum(highest, tl.max(score, 1))
             scores += (score,)
         slot = n * word_blocks + word_block
         if word_weight is not None:
             tl.store(weighted + slot, mean, n < N)
+        if peaks is not None:
+            place = tl.full((BLOCK_N,), BLOCK_V, tl.int32)
+            for part in tl.static_range(PARTS):
+                place = tl.minimum(place, part * STRIP + _first(scores[part] == highest[:, None]))
+            tl.store(peaks + slot, highest, n < N)
+            tl.store(places + slot, offset + tl.minimum(v0 + place, V - 1), n < N)
 
         shift = highest
         if anchor is not None:
@@ -87,16 +106,12 @@ def _exponentials(
             shift = tl.where((highest - usual) * coldness > HEADROOM, highest, usual)
 
         total, moment = tl.zeros((BLOCK_N,), tl.float32), tl.zeros((BLOCK_N,), tl.float32)
-        place = tl.full((BLOCK_N,), BLOCK_V, tl.int32)
         for part in tl.static_range(PARTS):
             below = scores[part] - shift[:, None]
             values = tl.exp2(below * (coldness * LOG2_E))
             total += tl.sum(values, 1)
             if peaks is not None:
-                gap = tl.maximum(scores[part] - highest[:, None], LOWEST)
-                moment += tl.sum(values * gap, 1)
-                first = tl.min(tl.where(gap == 0.0, lane[None, :], BLOCK_V), 1)
-                place = tl.minimum(place, first + part * STRIP)
+                moment += tl.sum(values * tl.maximum(scores[part] - highest[:, None], LOWEST), 1)
             if out is not None:
                 if LOG:
                     values = below * coldness
@@ -110,8 +125,6 @@ def _exponentials(
         tl.store(shifts + slot, shift, n < N)
         tl.store(sums + slot, total, n < N)
         if peaks is not None:
-            tl.store(peaks + slot, highest, n < N)
-            tl.store(places + slot, offset + tl.minimum(v0 + place, V - 1), n < N)
             tl.store(moments + slot, moment, n < N)
 
 

@@ -9,12 +9,11 @@ from nlm.kernels.head import operands
 from nlm.kernels.head.operands import Head, Logs, Pull
 from nlm.kernels.head.scores import (
     VANISHING,
-    load_bias,
+    biased_strips,
     locate,
     product_tile,
     scores_of,
     store_strip,
-    strips,
     times_slope,
     turns,
 )
@@ -65,12 +64,12 @@ def _recomputed_gradient(
             x, w, n0, v0, N, V, x_row, x_step, w_row, w_step,
             D, BLOCK_N, BLOCK_V, BLOCK_D, PRECISION, LOADS, ALIGN,
         )  # fmt: skip
-        n, v = indices(n0, BLOCK_N)[:, None], indices(v0, BLOCK_V)
-        biased = strips(product + load_bias(bias, bias_step, v, v < V)[None, :], PARTS)
+        n = indices(n0, BLOCK_N)[:, None]
+        biased = biased_strips(product, bias, bias_step, v0, V, PARTS)
         shift = tl.load(row_shift + n, n < N, 0.0)
         for part in tl.static_range(PARTS):
             start = v0 + part * STRIP
-            score = scores_of(biased[part], V - start, softcap, QUICK)
+            score = scores_of(biased[part], V - start, bias, softcap, QUICK)
             values = _pulled(
                 (score - shift) * coldness, score, n, start + tl.arange(0, STRIP)[None, :], N, V,
                 live, ceiling, scale, tilt, floor, word_weight, softcap,

@@ -114,11 +114,26 @@ def cap(value: tl.tensor, softcap: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def biased_strips(
+    product: tl.tensor,
+    bias: tl.tensor,
+    step: tl.tensor,
+    v0: tl.tensor,
+    V: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    if bias is not None:
+        v = indices(v0, product.shape[1])
+        product += load_bias(bias, step, v, v < V)[None, :]
+    return strips(product, PARTS)
+
+
+@triton.jit
 def scores_of(
-    strip: tl.tensor, remaining: tl.tensor, softcap: tl.tensor, QUICK: tl.constexpr
+    strip: tl.tensor, remaining: tl.tensor, bias: tl.tensor, softcap: tl.tensor, QUICK: tl.constexpr
 ) -> tl.tensor:
-    """Cap a strip that has its biases. Columns from `remaining` on were -inf, and stay so."""
-    if softcap is not None:
+    """Cap one of the `biased_strips`. Columns from `remaining` on are -inf."""
+    if softcap is not None or bias is None:
         beyond = tl.where(tl.arange(0, strip.shape[1]) < remaining, 0.0, -float("inf"))
         strip = cap(strip, softcap, QUICK) + beyond[None, :]
     return strip

@@ -16,12 +16,11 @@ from nlm.kernels.head import operands
 from nlm.kernels.head.operands import Draws, Head, Survey
 from nlm.kernels.head.scores import (
     LOWEST,
-    load_bias,
+    biased_strips,
     locate,
     product_tile,
     scores_of,
     store_strip,
-    strips,
     turns,
 )
 from nlm.kernels.head.tiling import launch_tiles, tile_for
@@ -71,13 +70,13 @@ def _survey(
             x, w, n0, v0, N, V, x_row, x_step, w_row, w_step,
             D, BLOCK_N, BLOCK_V, BLOCK_D, PRECISION, LOADS, ALIGN,
         )  # fmt: skip
-        n, v = indices(n0, BLOCK_N), indices(v0, BLOCK_V)
-        biased = strips(product + load_bias(bias, bias_step, v, v < V)[None, :], PARTS)
+        n = indices(n0, BLOCK_N)
+        biased = biased_strips(product, bias, bias_step, v0, V, PARTS)
         rate = _coldness_of(coldness, temperature, n[:, None], (n < N)[:, None]) * LOG2_E
         for part in tl.static_range(PARTS):
             start = v0 + part * STRIP
             slot, inside = n * tl.cdiv(V, STRIP) + start // STRIP, (n < N) & (start < V)
-            score = scores_of(biased[part], V - start, softcap, QUICK)
+            score = scores_of(biased[part], V - start, bias, softcap, QUICK)
             if out is not None:
                 store_strip(out, score, n0, start, N, width, out_row, STORES)
             peak = tl.maximum(tl.max(score, 1), LOWEST)

@@ -99,5 +99,5 @@ def launch_tiles(
         D=D, BLOCK_N=tile.rows, BLOCK_V=tile.columns, BLOCK_D=tile.depth, PARTS=tile.parts,
         PRECISION=dot_precision(x.dtype), LOADS=loads, STORES=stores, PERSISTENT=persistent,
         ALIGN=row_alignment(x.stride(0), w.stride(0)), QUICK=takes_quick_cap(head),
-        num_warps=tile.warps, num_stages=tile.stages, **options,
+        **tile.options(chip), **options,
     )  # fmt: skip

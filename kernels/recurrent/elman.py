@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import LOG2_E, add_product, indices, rows_at, tanh
 from nlm.kernels.recurrent.tiling import tile_for
+from nlm.kernels.runtime.chips import chip_of
 from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
 
 
@@ -186,5 +187,5 @@ def elman_gradients(
         upstream, output, first, second, first_out, second_out, sums_out, M, K,
         *upstream.stride(), *output.stride(), *first.stride(), *second.stride(),
         *widths, tile.rows, tile.columns, tile.depth, nonlinearity, dot_precision(output.dtype),
-        num_warps=tile.warps, num_stages=tile.stages,
+        **tile.options(chip_of(output.device)),
     )  # fmt: skip

@@ -32,7 +32,7 @@ def _round_to_bfloat16(value: Handle) -> Handle:
 
 def repair() -> None:
     builder = interpreter.InterpreterBuilder
-    plain_cast, plain_dot, plain_binary = builder.cast_impl, builder.create_dot, builder.binary_op
+    plain_cast, plain_binary = builder.cast_impl, builder.binary_op
     plain_patch, plain_call = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
 
     def cast(self: Any, value: Handle, to: Any) -> Handle:
@@ -40,10 +40,10 @@ def repair() -> None:
             return _round_to_bfloat16(_widen(value))
         return plain_cast(self, _widen(value) if value.dtype.scalar == tl.bfloat16 else value, to)
 
-    def dot(self: Any, a: Handle, b: Handle, *rest: Any) -> Handle:
-        if a.dtype.scalar in (tl.bfloat16, tl.float16):
-            a, b = _widen(a), _widen(b)
-        return plain_dot(self, a, b, *rest)
+    def dot(self: Any, a: Handle, b: Handle, total: Handle, *_: Any) -> Handle:
+        # In float32, BLAS rounds a row according to its place in the tile. Hardware does not.
+        product = np.matmul(_widen(a).data, _widen(b).data, dtype=np.float64)
+        return interpreter.TensorHandle(product.astype(np.float32) + total.data, tl.float32)
 
     def binary(self: Any, *args: Any) -> Handle:
         result = plain_binary(self, *args)

@@ -30,6 +30,17 @@ class Tile:
     parts: int = 1  # column strips that the epilogue takes in turn, to stay within registers
     resident: int = 0  # persistent programs on each multiprocessor; 0 launches one for each tile
 
+    def options(self, chip: Chip) -> dict[str, int]:
+        """Triton's launch options.
+
+        Unless given a limit, ptxas spills a thin tile's registers to make room for more programs
+        than shared memory holds.
+        """
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        if self.rows <= 16 and self.warps <= 8 and not chip.is_amd:
+            options["maxnreg"] = 255
+        return options
+
 
 class Problem(NamedTuple):
     """The class of shapes that share a tile. A new batch size falls into one of a few classes."""

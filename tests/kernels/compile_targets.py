@@ -7,15 +7,16 @@ import dataclasses
 import json
 import re
 import sys
+from unittest import mock
 
 import torch
 import triton
 
 import nlm
-from nlm.bench.cases import GPU_CASES, SOFTMAX, Case
+from nlm.bench.cases import GPU_CASES, KL, LOSS, SAMPLE, SOFTMAX, Case, eager_cases
 from nlm.bench.gpu.jobs import compile_case
 from nlm.kernels.head import launchers, tiling
-from nlm.kernels.head.operands import Head, Totals
+from nlm.kernels.head.operands import Draws, Extras, Head, Pull
 from nlm.kernels.recurrent import elman
 from nlm.kernels.recurrent import tiling as step_tiling
 from nlm.kernels.runtime.chips import TARGETS
@@ -28,6 +29,7 @@ INSTRUCTIONS = (
     r"wgmma|mma\.sync|tcgen05\.mma|v_mfma|cp\.async\.bulk|cp\.async\.cg|tf32|\batom\.|\bred\."
 )
 H100 = TARGETS["sm_90"]
+N, V = 256, 50_257
 
 
 def meta(*shape, dtype=torch.float32):
@@ -48,16 +50,25 @@ def facts(compiled, **more):
     ]
 
 
-def head_kernels(dtype, D=4096, softmax=False):
-    """The product kernels with a bias and a cap, which is when they hold most."""
-    N, V = 256, 50_257
-    head = Head(meta(N, D, dtype=dtype), meta(V, D, dtype=dtype), meta(V, dtype=dtype), 0.7, 30.0)
-    if softmax:
-        launchers.exponentials(head, None, None, meta(N, V, dtype=dtype), log=True)
-        return
-    target, row, out = meta(N, dtype=torch.int64), meta(N), meta(N, 50_304, dtype=dtype)
-    launchers.exponentials(head, target, row, out)
-    launchers.loss_gradient(head, target, Totals(row, row, row), row, out)
+def capped_head(dtype, D):
+    return Head(meta(N, D, dtype=dtype), meta(V, D, dtype=dtype), meta(V, dtype=dtype), 0.7, 30.0)
+
+
+def softmax_kernel(dtype, D=4096):
+    launchers.exponentials(capped_head(dtype, D), None, None, meta(N, V, dtype=dtype), Extras(True))
+
+
+def head_kernels(dtype, gradient=False):
+    """The product kernels with every option, which is when they hold most.
+
+    The gradient's kernel has the first one's product and stores, without its reductions.
+    """
+    head, row, out = capped_head(dtype, 4096), meta(N), meta(N, 50_304, dtype=dtype)
+    target = meta(N, dtype=torch.int64)
+    launchers.exponentials(head, target, row, out, Extras(True, True, meta(V)))
+    launchers.survey(head, Draws(meta(N, 3), row), meta(N, 50_304))
+    if gradient:
+        launchers.recomputed_gradient(head, Pull(*[row] * 6, target, row, meta(V)), out)
 
 
 def step_kernels(dtype, compute):
@@ -82,8 +93,8 @@ def every_tile(arch):
 
     tiles = tiles_of(tiling.candidates, chip, torch.bfloat16)
     for tile in tiles:
-        attempt(tile, "ieee", head_kernels, torch.bfloat16)
-    attempt(tiles[0], "ieee", head_kernels, torch.bfloat16, D=200, softmax=True)
+        attempt(tile, "ieee", head_kernels, torch.bfloat16, gradient=tile == tiles[0])
+    attempt(tiles[0], "ieee", softmax_kernel, torch.bfloat16, D=200)
     for tile in tiles_of(step_tiling.candidates, chip, torch.bfloat16):
         attempt(tile, "ieee", step_kernels, torch.bfloat16, torch.bfloat16)
     # TF32 changes the instructions and not the operands, so the largest tile stands for the rest.
@@ -96,9 +107,16 @@ def every_tile(arch):
             attempt(tile, precision, launch, *args)
     attempt(tiles[1], "ieee", step_kernels, torch.float32, torch.float16)  # as under autocast
 
-    small = Case("", SOFTMAX, 16, 4096, 50_257, bias=True, softcap=30.0)
-    for case in (small, dataclasses.replace(small, op="linear_cross_entropy")):
-        compiled = compile_case(case, chip)
+    small = Case("", SOFTMAX, 16, 4096, V, bias=True, softcap=30.0)
+    for changes in (
+        {},
+        {"op": LOSS, "every_option": True},
+        {"op": SAMPLE, "backward": False, "top_k": 128, "top_p": 0.9},
+        {"op": SAMPLE, "backward": False, "top_p": 0.9},
+        {"op": KL, "features": 2048},
+    ):
+        with mock.patch.object(tiling, "launch"):  # only the kernels that take no tile are left
+            compiled = compile_case(dataclasses.replace(small, **changes), chip)
         found += facts(compiled, tile="", dtype="torch.bfloat16", precision="ieee")
     return found
 
@@ -107,19 +125,22 @@ def benchmark_shapes():
     """Every kernel of every benchmark case on an H100, with the tile that it would really take."""
     return [
         fact
-        for case in GPU_CASES
-        if not case.graph
+        for case in eager_cases(GPU_CASES)
         for fact in facts(compile_case(case, H100), case=case.name)
     ]
 
 
 def special_values():
     """The compiler turns a size or stride of 1 into a constant, and the interpreter does not."""
+    names = ("loss-keep", "loss-recompute", "loss-smooth", "kl-reverse", "softmax", "step-tanh")
+    sample = ops.Op("linear_sample", ops.head_tensors, "_survey")
+    every = [*map(ops.OPS.get, names), sample.given(min_p=0.1), sample.given(top_k=1, top_p=0.5)]
     with compiling_for(H100) as compiled:
-        for op in (ops.LOSSES["loss-keep"], ops.LOSSES["loss-recompute"], ops.SOFTMAX, ops.STEP):
+        for op in every:
             for size, frozen in (((1, 1, 1), ()), ((2, 0, 3), ("input", "weight_hh", "bias_ih"))):
                 tensors = {n: t.to("meta") for n, t in op.make(*size, 1.0).items()}
                 with op.planning():
+                    frozen = set(tensors) if op.function == sample.function else frozen
                     run(op.formula(), leaves(tensors, frozen, torch.bfloat16))
     return facts(compiled)
 
@@ -128,19 +149,19 @@ def rows_of_200():
     x = meta(200, 200, dtype=torch.bfloat16)
     with compiling_for(TARGETS["sm_80"]) as compiled:
         elman.elman_step(x, x, x, x, None, None, "tanh", x.dtype)
-        head_kernels(torch.bfloat16, D=200, softmax=True)
+        softmax_kernel(torch.bfloat16, D=200)
     return facts(compiled)
 
 
 def oversized_tile():
     with compiling_for(TARGETS["sm_86"]) as compiled, force(tiling.WIDE):
-        head_kernels(torch.bfloat16, softmax=True)
+        softmax_kernel(torch.bfloat16)
     return facts(compiled)
 
 
 def unsplit_tile():
     with compiling_for(H100) as compiled, force(dataclasses.replace(tiling.WIDE, warps=4, parts=1)):
-        head_kernels(torch.bfloat16, D=64, softmax=True)
+        softmax_kernel(torch.bfloat16, D=64)
     return facts(compiled)
 
 

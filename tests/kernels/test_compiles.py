@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +10,19 @@ from pathlib import Path
 import pytest
 import torch
 
+from nlm.bench.cases import GPU_CASES
 from nlm.kernels.runtime.chips import TARGETS
+from tests.contract.ops import OPS
 
 ROOT = Path(__file__).parents[2]
-PRODUCTS = {"_exponentials", "_loss_gradient", "_target_scores", "_elman_step", "_elman_gradients"}
-OTHERS = {"_combine", "_normalise", "_upstream_totals", "_softmax_gradient", "_scale_rows"}
+KERNELS = {
+    name
+    for path in (ROOT / "kernels").rglob("*.py")
+    for name in re.findall(r"launch(?:_tiles)?\(\s*(_\w+),", path.read_text(encoding="utf-8"))
+}
+LARGE = {"_exponentials", "_recomputed_gradient", "_survey"}
+PRODUCTS = LARGE | {"_target_scores", "_elman_step", "_elman_gradients"}
+TRAINING = {case.name for case in GPU_CASES if case.rows > 64}
 TENSOR_CORES = {"wgmma", "mma.sync", "tcgen05.mma", "v_mfma"}
 
 
@@ -24,6 +33,7 @@ def python(triton, *arguments, interpret):
             pytest.skip("NLM_OLDEST_TRITON names no folder with Triton 3.6; `make test` sets it")
         paths.append(os.environ["NLM_OLDEST_TRITON"])
     settings = {"TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": os.pathsep.join(paths)}
+    settings["TRITON_DISABLE_LINE_INFO"] = "1"  # it compiles sooner, to the same instructions
     command = [sys.executable, *arguments]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True
@@ -54,21 +64,22 @@ def assert_no_spills(kernel):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_tile_fits_its_chip(compile_with, arch):
     kernels = compile_with("every_tile", arch)
-    assert {kernel["kernel"] for kernel in kernels} == PRODUCTS | OTHERS
+    assert {kernel["kernel"] for kernel in kernels} == KERNELS > PRODUCTS
     for kernel in kernels:
         assert_fits(kernel, arch)
         instructions = set(kernel["instructions"])
         assert not instructions & {"atom.", "red."}, kernel
         if kernel["kernel"] in PRODUCTS and "bfloat16" in kernel["dtype"]:
             assert instructions & TENSOR_CORES, kernel
-        if not TARGETS[arch].is_amd:  # the interpreter ignores TF32, so only this can see it
+        # The interpreter ignores TF32, so only this can see it.
+        if kernel["kernel"] in PRODUCTS and not TARGETS[arch].is_amd:
             assert ("tf32" in instructions) == (kernel["precision"] == "tf32"), kernel
 
 
 def test_benchmark_shapes_on_an_h100(compile_with):
     kernels = compile_with("benchmark_shapes")
-    large = [k for k in kernels if k["kernel"] == "_exponentials" and "decode" not in k["case"]]
-    assert len(large) == 6
+    large = [k for k in kernels if k["kernel"] in LARGE and k["case"] in TRAINING]
+    assert {kernel["case"] for kernel in large} == TRAINING
     for kernel in kernels:
         assert_fits(kernel, "sm_90")
         assert_no_spills(kernel)
@@ -77,14 +88,18 @@ def test_benchmark_shapes_on_an_h100(compile_with):
 
 
 def test_sizes_of_0_and_1(compile_with):
-    assert {kernel["kernel"] for kernel in compile_with("special_values")} == PRODUCTS | OTHERS
+    assert {kernel["kernel"] for kernel in compile_with("special_values")} == KERNELS > PRODUCTS
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the suite runs on the GPU")
 def test_the_oldest_interpreter_runs_every_kernel():
-    test = "tests/contract/test_accuracy.py::test_matches_float64"
-    output = python("oldest", "-m", "pytest", test, "-k", "kernels-peaked-bfloat16", interpret=True)
-    assert "10 passed" in output
+    tests = [
+        "tests/contract/test_accuracy.py::test_matches_float64",
+        "tests/functional/test_decoding.py::test_a_seeded_sample_repeats",
+    ]
+    chosen = "kernels-peaked-bfloat16 or kernels-filtered"
+    output = python("oldest", "-m", "pytest", *tests, "-k", chosen, interpret=True)
+    assert f"{len(OPS) + 1} passed" in output
 
 
 def test_rows_of_200_are_loaded_16_bytes_at_a_time(compile_with):

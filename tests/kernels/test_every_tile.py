@@ -6,13 +6,14 @@ import dataclasses
 import pytest
 import torch
 
+from nlm import functional
 from nlm.functional.head.plan import Plan
 from nlm.kernels.head import tiling as head
 from nlm.kernels.recurrent import tiling as step
 from nlm.kernels.runtime.chips import TARGETS, chip_of, simulate
 from nlm.kernels.runtime.tiles import Problem, force
 from tests.contract.checks import check
-from tests.contract.ops import LOG_SOFTMAX, LOSS, STEP, each
+from tests.contract.ops import LOG_SOFTMAX, LOSS, SMOOTH, STEP, TOPK, each
 
 GPU = torch.cuda.is_available()
 CHIPS = [chip_of(torch.device("cuda", 0))] if GPU else list(TARGETS.values())
@@ -36,15 +37,31 @@ def few_multiprocessors():
     return contextlib.nullcontext() if GPU else simulate(small)
 
 
-RECOMPUTED = dataclasses.replace(LOSS, plan=(Plan.RECOMPUTE,))
+EPILOGUES = {
+    "loss": LOSS,
+    "loss-smooth-recompute": SMOOTH.under(Plan.RECOMPUTE),
+    "log-softmax": LOG_SOFTMAX,
+    "topk": TOPK,
+}
 
 
 @every_tile(head.candidates)
-@each({"loss": LOSS, "loss-recompute": RECOMPUTED, "log-softmax": LOG_SOFTMAX})
+@each(EPILOGUES)
 def test_head_tiles(op, kernels, tile, dtype):
     size = (tile.rows + 3, 2 * tile.depth + 8, (150 if GPU else 2) * tile.columns + 8)
     with force(tile), few_multiprocessors():
         check(op.given(softcap=20.0), kernels, op.tensors(kernels, dtype, size))
+
+
+@every_tile(head.candidates)
+def test_sample_tiles(kernels, tile, dtype):
+    """Each token has a word of its own far above the rest, so the draws cover the strips."""
+    N, V = tile.rows + 3, 2 * tile.columns + 8
+    words = torch.randperm(V, device=kernels.device)[:N]
+    weight = 5 * torch.randn(V, 64, device=kernels.device).sign().to(dtype)
+    with force(tile), few_multiprocessors():
+        assert torch.equal(functional.linear_sample(weight[words], weight).tokens, words)
+    assert "_survey" in kernels.launched
 
 
 @every_tile(step.candidates)
@@ -59,7 +76,7 @@ def test_loss_on_more_token_blocks_than_a_group(kernels):
         check(LOSS, kernels, LOSS.tensors(kernels, torch.bfloat16, (16 * 17 + 1, 16, 300)))
 
 
-@each({"loss": LOSS, "log-softmax": LOG_SOFTMAX})
+@each({"loss": LOSS.given(return_stats=True), "log-softmax": LOG_SOFTMAX})
 def test_more_vocabulary_tiles_than_are_merged_at_once(op, kernels):
     tensors = op.tensors(kernels, torch.float32, (2, 8, 64 * 513 + 1))
     tensors["linear_bias"][-1] = 70  # past the headroom, so that the whole row is rescaled

@@ -10,27 +10,45 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import nlm
 from nlm.cli.main import make_parser
 
 ROOT = Path(__file__).parents[2]
-HEAD = "linear_bias=None, temperature=1.0, softcap=None, memory_budget=None"
+LAST = "temperature=1.0, softcap=None, memory_budget=None"
+HEAD = f"linear_bias=None, {LAST}"
+LAYER = "in_features, vocab_size, bias=True, device=None, dtype=None"
 SIGNATURES = {
     "backend": "(name)",
-    "LinearSoftmax": "(in_features, vocab_size, bias=True, device=None, dtype=None, *, "
-    "softcap=None, memory_budget=None)",
-    "LinearSoftmax.forward": "(self, input, target=None, *, reduction='mean', ignore_index=None, "
-    "temperature=1.0)",
+    "LinearSoftmax": f"({LAYER}, *, softcap=None, memory_budget=None)",
+    "LinearSoftmax.forward": "(self, input, target=None, *, weight=None, reduction='mean', "
+    "ignore_index=None, label_smoothing=0.0, z_loss=0.0, token_weight=None, skip_ignored=True, "
+    "return_stats=False, temperature=1.0)",
+    "MultiTokenHead": f"({LAYER}, *, depth=1, blocks=None, extra_weight=0.3, softcap=None, "
+    "memory_budget=None)",
+    "MultiTokenHead.forward": "(self, input, target=None, embeddings=None, *, ignore_index=-100, "
+    "label_smoothing=0.0, z_loss=0.0, skip_ignored=True, per_depth=False, temperature=1.0)",
     "RNNCell": "(input_size, hidden_size, bias=True, nonlinearity='tanh', device=None, dtype=None)",
     "RNNCell.forward": "(self, input, hx=None)",
     "functional.linear_softmax": f"(input, linear_weight, *, {HEAD})",
     "functional.linear_log_softmax": f"(input, linear_weight, *, {HEAD})",
     "functional.linear_cross_entropy": "(input, linear_weight, target, *, linear_bias=None, "
-    "reduction='mean', ignore_index=None, temperature=1.0, softcap=None, memory_budget=None)",
+    "weight=None, reduction='mean', ignore_index=None, label_smoothing=0.0, options=None, "
+    f"z_loss=0.0, token_weight=None, skip_ignored=True, return_stats=False, {LAST})",
+    "functional.linear_logprobs": "(input, linear_weight, index, *, linear_bias=None, "
+    f"ignore_index=-100, skip_ignored=True, {LAST})",
+    "functional.linear_topk": f"(input, linear_weight, k, *, {HEAD})",
+    "functional.linear_sample": "(input, linear_weight, *, top_k=None, top_p=None, min_p=None, "
+    f"generator=None, {HEAD})",
+    "functional.linear_kl_div": "(input, linear_weight, teacher_input, teacher_weight, *, "
+    "linear_bias=None, teacher_bias=None, divergence='forward', beta=None, reduction='mean', "
+    "token_weight=None, skip_ignored=True, temperature=1.0, softcap=None, teacher_softcap=None, "
+    "memory_budget=None)",
     "functional.rnn_step": "(input, hx, weight_ih, weight_hh, bias_ih=None, bias_hh=None, *, "
     "nonlinearity='tanh')",
 }
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 # A package may import only those that come after it.
 LAYERS = [
     "cli",
@@ -64,6 +82,21 @@ def test_signatures(name):
     assert str(bare) == SIGNATURES[name]
 
 
+def test_the_fields_of_results():
+    F, x, ids = nlm.functional, torch.ones(2, 2), torch.arange(2)
+    stats = F.linear_cross_entropy(x, x, ids, return_stats=True)
+    assert stats._fields == ("loss", "entropy", "accuracy")
+    assert F.linear_logprobs(x, x, ids)._fields == ("logprobs", "entropy", "logsumexp", "argmax")
+    assert F.linear_topk(x, x, 1)._fields == ("logprobs", "indices")
+    assert F.linear_sample(x, x)._fields == ("tokens", "logprobs")
+
+
+def test_the_names_in_a_multi_token_checkpoint():
+    parts = ("hidden_norm", "embedding_norm", "output_norm", "projection", "block")
+    head = nlm.MultiTokenHead(4, 9, blocks=[torch.nn.Linear(4, 4, bias=False)])
+    assert list(head.state_dict()) == ["weight", "bias", *(f"depths.0.{p}.weight" for p in parts)]
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -83,7 +116,9 @@ def test_docstring_examples(name):
     assert doctest.DocTestRunner().run(example) == (0, len(example.examples)) != (0, 0)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/head.md", "docs/recurrent.md"])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if ">>>" in (ROOT / page).read_text("utf-8")]
+)
 def test_the_manuals_examples(page):
     text = (ROOT / page).read_text(encoding="utf-8").replace("```\n", "\n")
     example = doctest.DocTestParser().get_doctest(text, {}, page, page, 0)
