@@ -54,7 +54,7 @@ def _cell(kind: Callable[..., torch.nn.Module], case: Case, tensors: Tensors) ->
 def _refuse_large_logits(case: Case, tensors: Tensors) -> None:
     size = case.rows * case.width * tensors["input"].itemsize
     if tensors["input"].is_cpu and size > CPU_LOGITS:
-        raise MemoryError(f"{size / 2**30:.1f} GiB of logits")
+        raise MemoryError(f"not tried, with {size / 2**30:.1f} GiB of logits")
 
 
 def compiled(case: Case, tensors: Tensors) -> Forward:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.contract.checks import CONSTANTS, assert_same_bits, check, upstream_for
-from tests.contract.ops import FUNCTIONS, LOSSES, OPS, STEP, each, each_dtype
+from tests.contract.ops import FUNCTIONS, HEADS, LOSSES, OPS, STEP, each, each_dtype
 
 
 @each(OPS)
@@ -32,6 +32,11 @@ def test_one_past_the_largest_tile(op, route, dtype):
 def test_empty_tiny_and_prime_sizes(op, route, size):
     op = op.given(k=min(size[2], 5)) if "k" in op.options else op
     check(op, route, op.tensors(route, torch.bfloat16, size))
+
+
+@each(HEADS)
+def test_so_many_tokens_that_the_bias_shares_the_weights_product(op, route):
+    check(op, route, op.tensors(route, torch.bfloat16, (50, 8, 75)))
 
 
 @each(OPS)

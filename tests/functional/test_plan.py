@@ -1,6 +1,7 @@
 """The planner's choices, and what the kernels' route allocates at full size (on meta tensors)."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nlm.bench.cases import GPU_CASES, LOSS, make_tensors
-from nlm.functional.head import plan
+from nlm.functional.head import arguments, plan
 from nlm.functional.head.arguments import budget_in_bytes
 from nlm.functional.head.plan import Plan, Wanted, Work, choose_plan
 from tests.conftest import Route
@@ -17,7 +18,8 @@ from tests.contract.checks import check, leaves, run
 
 MIB, GIB = 2**20, 2**30
 META = torch.device("meta")
-CASES = {case.name: case for case in GPU_CASES if case.op == LOSS and not case.every_option}
+CASES = {case.name: case for case in GPU_CASES}
+LOSSES = {name: case for name, case in CASES.items() if case.op == LOSS and not case.every_option}
 
 
 def llama(N=4096, budget=None, dtype=torch.bfloat16, wanted=(True, True, False)):
@@ -30,6 +32,7 @@ def llama(N=4096, budget=None, dtype=torch.bfloat16, wanted=(True, True, False))
         (llama(wanted=(False, False, False)), True, Plan.EVALUATE),
         (llama(), True, Plan.KEEP),
         (llama(), False, Plan.KEEP),
+        (llama(budget=3 * GIB // 2, wanted=(True, True, True)), False, Plan.KEEP),
         (llama(N=100_000), True, Plan.CHUNKS),
         (llama(N=100_000), False, Plan.RECOMPUTE),
         (llama(budget=GIB // 2), True, Plan.RECOMPUTE),
@@ -41,11 +44,26 @@ def test_the_plan(work, scalar, expected):
     assert choose_plan(work, scalar, held=0) is expected
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("case", LOSSES.values(), ids=LOSSES)
 def test_benchmark_shapes_keep_their_exponentials_by_default(case):
     wanted = Wanted(True, not case.frozen, case.bias)
     work = Work(case.rows, case.features, case.width, torch.bfloat16, META, True, wanted, None)
     assert choose_plan(work, True, held=0) is Plan.KEEP
+
+
+@pytest.mark.parametrize("name", ["scoring", "llama3-8b-options"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_benchmark_shapes_keep_their_logs_by_default(kernels, monkeypatch, name, bias):
+    launchers, made = arguments.launchers(kernels=True), []
+    monkeypatch.setattr(launchers, "stored_gradient", lambda *_: made.append("stored"))
+    monkeypatch.setattr(launchers, "recomputed_gradient", lambda *_: made.append("recomputed"))
+    monkeypatch.setattr("nlm.functional.head.gradients.product", lambda *_: None)
+    case = replace(CASES[name], bias=bias)
+    run(
+        replace(ops.LOSS, function=case.op).given(**case.options).formula(),
+        make_tensors(case, META),
+    )
+    assert made == ["stored"]
 
 
 def test_a_fifth_product_only_when_the_sum_of_dx_does_not_fit():
@@ -54,10 +72,13 @@ def test_a_fifth_product_only_when_the_sum_of_dx_does_not_fit():
 
 
 @pytest.mark.parametrize("budget", [64 * MIB, 300 * MIB, 3 * GIB, None])
-@pytest.mark.parametrize("name", ["gemma2-2b", "word-lm", "finetune-frozen"])
-def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, budget):
+@pytest.mark.parametrize(
+    "name", ["gemma2-2b", "word-lm", "finetune-frozen", "llama3-8b-options", "scoring", "distil"]
+)
+@pytest.mark.parametrize("bias", [False, True])
+def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, bias, budget):
     """Every block that the kernels' route makes comes from `torch.empty`, so count those."""
-    case, plain_empty, held = CASES[name], torch.empty, {"now": 0, "peak": 0}
+    case, plain_empty, held = replace(CASES[name], bias=bias), torch.empty, {"now": 0, "peak": 0}
 
     def change(size):
         held["now"] += size
@@ -72,7 +93,8 @@ def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, 
     tensors = make_tensors(case, META)
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr("nlm.functional.head.gradients.product", lambda *_: None)
-    results = run(ops.LOSS.given(memory_budget=budget, **case.options).formula(), tensors)
+    op = replace(ops.LOSS, function=case.op).given(memory_budget=budget, **case.options)
+    results = run(op.formula(), tensors)
     working = held["peak"] - sum(result.nbytes for result in results.values())
     assert 4 * MIB < working <= (budget or plan.GPU_CAP)
 

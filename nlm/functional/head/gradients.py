@@ -104,12 +104,15 @@ def _sweep(
 ) -> None:
     """Visit the blocks a slice of words at a time. Narrow gradients are rounded only once."""
     dx_sums: dict[int, Tensor] = {}
+    once = len(chunks) == 1
+    pairs = [(dw, db)] if work.folds_bias(not once) else [(dw, None), (None, db)]
     for columns in slices:
-        words = _WordSums(work, _cut(dw, columns), _cut(db, columns), once=len(chunks) == 1)
+        words = [_WordSums(work, _cut(w, columns), _cut(b, columns), once) for w, b in pairs]
         for span in chunks:
             g, r = source(span, columns)
             rows, parts = tokens.at(span), _aligned_parts(g, columns.stop - columns.start)
-            words.add(g, parts, head.x, rows, r, accumulate=span is not chunks[0])
+            for sums in words:
+                sums.add(g, parts, head.x, rows, r, accumulate=span is not chunks[0])
             if dx is not None:
                 if columns is slices[0]:
                     dx_sums[span.start] = _sum_for(dx[rows])
@@ -118,7 +121,8 @@ def _sweep(
                     product(g[:, part], head.weight[columns][part], dx_sums[span.start], begun)
                 if columns is slices[-1]:
                     _finish_rows(work, dx_sums.pop(span.start), r, dx, rows)
-        words.finish()
+        for sums in words:
+            sums.finish()
 
 
 def _finish_rows(work: Work, total: Tensor, r: Tensor, dx: Tensor, rows: Rows) -> None:
@@ -150,8 +154,7 @@ def _aligned_parts(g: Tensor, words: int) -> list[slice]:
 class _WordSums:
     """dW and db for one slice of words, summed over chunks of tokens.
 
-    With 16-bit operands the products are so fast that reading G again for db would show, so r
-    rides along as one more column of diag(r) X.
+    With 16-bit operands, db is the product's result for one more column of diag(r) X, which is r.
     """
 
     def __init__(self, work: Work, dw: Tensor | None, db: Tensor | None, once: bool) -> None:

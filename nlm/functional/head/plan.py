@@ -97,6 +97,13 @@ class Work(NamedTuple):
         """Logs need precision more than range, so their 16 bits are float16's."""
         return torch.float16 if self.kernels and self.narrow else wide(self.dtype)
 
+    def folds_bias(self, chunks: bool) -> bool:
+        """Whether db shares the product of dW, which then needs a wide sum as it does for `chunks`.
+
+        With few tokens, reading G again moves fewer bytes than writing and narrowing that sum.
+        """
+        return chunks or not self.narrow or self.N > 4 * self.D
+
     def limit(self) -> int:
         if self.budget is not None:
             return self.budget
@@ -145,7 +152,7 @@ class Work(NamedTuple):
             width = aligned(self.D * self.wanted.weight + self.wanted.bias, FOLD_ALIGNMENT)
             row += block_size * width
             if self.narrow and (chunks or self.wanted.bias):
-                total += size * width * columns
+                total += size * (width if self.folds_bias(chunks) else FOLD_ALIGNMENT) * columns
         return total + rows * row
 
     def kept_bytes(self) -> int:
