@@ -84,6 +84,8 @@ def launch_tiles(
     persistent = loads and tile.resident > 0
     if persistent:
         programs = min(programs, tile.resident * chip.multiprocessors)
+    # Which multiply-adds are fused may differ between the builds with and without `out`.
+    options["enable_fp_fusion"] = not head.invariant
     describe = TensorDescriptor.from_tensor
     launch(
         kernel, (programs,), x.device,

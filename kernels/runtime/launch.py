@@ -24,7 +24,7 @@ def launch(
     """Run `kernel` on `device` and its current stream. An empty grid runs nothing."""
     if 0 in grid:
         return
-    options["enable_fp_fusion"] = True  # the default until Triton 3.10
+    options.setdefault("enable_fp_fusion", True)  # the default until Triton 3.10
     kind = device.type
     if kind == "meta":
         if collectors:

@@ -34,10 +34,12 @@ PLANS = {
 
 
 @pytest.mark.parametrize("plan", PLANS)
-def test_any_combination(route, plan):
+@pytest.mark.parametrize("third", range(3))  # on a GPU each subset compiles kernels of its own
+def test_any_combination(route, plan, third):
     """The fallback takes every subset of the options. The kernels take some, and the whole set."""
     choice = random.Random(plan)
-    for subset in [*choice.sample(SUBSETS, 9), SUBSETS[-1]] if route.kernels else SUBSETS:
+    subsets = [*choice.sample(SUBSETS, 9), SUBSETS[-1]] if route.kernels else SUBSETS
+    for subset in subsets[third::3]:
         options = {name: OPTIONS[name] for name in subset if name in OPTIONS}
         options["reduction"] = choice.choice(
             ["mean", "sum", "none"][: 2 if plan == "chunks" else 3]

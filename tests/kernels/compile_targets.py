@@ -27,6 +27,7 @@ from tests.contract.checks import leaves, run
 
 INSTRUCTIONS = (
     r"wgmma|mma\.sync|tcgen05\.mma|v_mfma|cp\.async\.bulk|cp\.async\.cg|tf32|\batom\.|\bred\."
+    r"|fma\.rn\.f32"
 )
 H100 = TARGETS["sm_90"]
 N, V = 256, 50_257

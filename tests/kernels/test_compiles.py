@@ -85,6 +85,9 @@ def test_benchmark_shapes_on_an_h100(compile_with):
         assert_no_spills(kernel)
     for kernel in large:
         assert {"wgmma", "cp.async.bulk"} <= set(kernel["instructions"]), kernel
+    # Scoring owes the same bits from every build, so the compiler may not choose what to fuse.
+    fused = {kernel["case"]: "fma.rn.f32" in kernel["instructions"] for kernel in large}
+    assert fused["llama3-8b-options"] and not fused["scoring"]
 
 
 def test_sizes_of_0_and_1(compile_with):
