@@ -227,6 +227,8 @@ def test_wrong_sample_tensors(fallback):
         F.linear_sample(x, weight, temperature=torch.tensor([1.0, -1.0]))
     with pytest.raises(ValueError, match=r"temperature has shape \(3,\), and needs \(2,\)"):
         F.linear_sample(x, weight, temperature=torch.ones(3))
+    with pytest.raises(TypeError, match="generator is a int, and must be a torch.Generator"):
+        F.linear_sample(x, weight, generator=3)
     with pytest.raises(ValueError, match="needs a word to draw"):
         F.linear_sample(x, weight[:0])
     assert F.linear_sample(x[:0], weight).tokens.shape == (0,)
@@ -258,6 +260,12 @@ def test_a_sample_compiles_whole_and_passes_opcheck(route):
             }
         )
     torch.library.opcheck(*calls.ours[0])
+
+
+@needs_gpu
+def test_a_sample_with_a_generator_on_another_device(kernels):
+    with pytest.raises(ValueError, match="generator is on cpu, and needs cuda"):
+        F.linear_sample(**TOPK.tensors(kernels), generator=torch.Generator())
 
 
 @needs_gpu

@@ -89,6 +89,8 @@ def linear_sample(
     top_k = None if top_k is None else _count("top_k", top_k, 1, V)
     top_p = None if top_p is None else arguments.number("top_p", top_p, 0, 1)
     min_p = None if min_p is None else arguments.number("min_p", min_p, 0, 1)
+    if generator is not None:
+        _check_generator(generator, x)
     temperatures = None
     if isinstance(temperature, Tensor):
         each = (
@@ -109,6 +111,13 @@ def linear_sample(
         x, weight, bias, *shared, uniform, temperatures, *((None,) * 3 if greedy else filters)
     )
     return Sample(*(values.view(shape) for values in results))
+
+
+def _check_generator(generator: object, x: Tensor) -> None:
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator is a {type(generator).__name__}, and must be a torch.Generator")
+    if generator.device.type != x.device.type and not x.is_meta:
+        raise ValueError(f"generator is on {generator.device}, and needs {x.device} like input")
 
 
 def _count(name: str, value: int, least: int, V: int) -> int:
