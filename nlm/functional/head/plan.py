@@ -2,6 +2,8 @@
 
 Byte counts are upper bounds on what the launchers and `gradients.sweep` allocate, and tests hold
 them to measured peaks. Times are a model, in units of one N x D x V product.
+
+Sizes may be symbolic, and older releases of torch cannot do arithmetic on those and a bool.
 """
 
 import enum
@@ -149,7 +151,8 @@ class Work(NamedTuple):
         if self.wanted.x and (self.narrow or self.dropped is not None):
             total += size * self.D * (self.N if slices else rows)
         if self.wanted.weight or self.wanted.bias:
-            width = aligned(self.D * self.wanted.weight + self.wanted.bias, FOLD_ALIGNMENT)
+            features = self.D if self.wanted.weight else 0
+            width = aligned(features + int(self.wanted.bias), FOLD_ALIGNMENT)
             row += block_size * width
             if self.narrow and (chunks or self.wanted.bias):
                 total += size * (width if self.folds_bias(chunks) else FOLD_ALIGNMENT) * columns
@@ -158,7 +161,9 @@ class Work(NamedTuple):
     def kept_bytes(self) -> int:
         """The peak of Plan.KEEP."""
         slice_bytes = self.N * self.log_slice() * self.block_dtype.itemsize
-        return self.sweep_bytes(self.N, self.V, False, False) + self.needs.logs * slice_bytes
+        return self.sweep_bytes(self.N, self.V, False, False) + (
+            slice_bytes if self.needs.logs else 0
+        )
 
     def log_slice(self) -> int:
         return aligned(self.V // LOG_SLICES + 1)

@@ -15,6 +15,7 @@ from nlm.kernels.head.operands import ROW_ALIGNMENT, Extras, Head, Logs, Pull, R
 
 def scoring_needs(head: Head, kernels: bool, extras: Extras, ids: int) -> Needs:
     """For `ids` ids a token."""
+    V = head.weight.shape[0]
     smooth, capped = extras.word_weight is not None, head.softcap is not None
     # The fallback's stored exponentials are one tile, and so are its temporaries for them.
     whole = 0 if kernels or extras.log else capped + extras.statistics
@@ -22,9 +23,9 @@ def scoring_needs(head: Head, kernels: bool, extras: Extras, ids: int) -> Needs:
         per_token=40 + 24 * ids,
         partials=2 + 3 * extras.statistics + smooth + 2 * extras.log,
         tiles=capped + extras.statistics + extras.log + (head.x.dtype == torch.float16),
-        per_row=extras.log * (head.weight.shape[0] // ROW_ALIGNMENT + 1) * (not kernels) * 2,
+        per_row=2 * (V // ROW_ALIGNMENT + 1) if extras.log and not kernels else 0,
         spares=whole,
-        fixed=2 * head.weight.shape[0] * smooth,
+        fixed=2 * V if smooth else 0,
         logs=extras.log,
     )
 
