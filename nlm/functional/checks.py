@@ -34,6 +34,16 @@ def check_device(name: str, value: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} is on {value.device}, and must be on {device} like input")
 
 
+def check_values(
+    name: str, values: Tensor, valid: Tensor, needs: str, error: type[Exception] = ValueError
+) -> None:
+    """Raise unless every value is `valid`. A CUDA device asserts, which needs no wait."""
+    if values.is_cuda:
+        torch._assert_async(valid.all(), f"{name} {needs}")
+    elif not values.is_meta and not valid.all():
+        raise error(f"{name} holds {values[~valid][0].item()}, and {needs}")
+
+
 def common_dtype(names: tuple[str, ...], tensors: tuple[Tensor | None, ...]) -> torch.dtype:
     """The dtype that an op computes in: autocast's if it applies, else the one all must have.
 

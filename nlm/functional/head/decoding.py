@@ -9,6 +9,7 @@ from torch import Tensor
 from nlm.fallback.head.decoding import FEW_TOKENS
 from nlm.fallback.head.scores import TILE
 from nlm.fallback.product import spans, wide
+from nlm.functional.checks import check_values
 from nlm.functional.head import arguments
 from nlm.functional.head.arguments import WAY_OUT, Settings, launchers
 from nlm.functional.head.logprobs import logprobs_backward, logprobs_forward
@@ -207,11 +208,8 @@ def _draws(uniform: Tensor, temperatures: Tensor | None) -> Draws:
     if temperatures is None:
         return Draws(uniform, None)
     temperatures = temperatures.to(uniform.dtype)
-    valid, needs = (temperatures >= 0) & (temperatures < math.inf), "must be finite and at least 0"
-    if valid.is_cuda:
-        torch._assert_async(valid.all(), f"temperature {needs}")
-    elif not valid.is_meta and not valid.all():
-        raise ValueError(f"temperature holds {temperatures[~valid][0].item()}, and {needs}")
+    valid = (temperatures >= 0) & (temperatures < math.inf)
+    check_values("temperature", temperatures, valid, "must be finite and at least 0")
     greedy = temperatures == 0
     return Draws(uniform.masked_fill(greedy[:, None], -1), temperatures.masked_fill(greedy, 1))
 

@@ -96,7 +96,8 @@ class _LogProbs(torch.autograd.Function):
 
 
 def _work(head: Head, kernels: bool, wanted: list[bool], budget: int | None, K: int) -> Work:
-    return work_of(head, kernels, wanted, budget, scoring_needs(head, kernels, EXTRAS, K))
+    needs = scoring_needs(head, kernels, EXTRAS, K, smooth=False)
+    return work_of(head, kernels, wanted, budget, needs)
 
 
 def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:

@@ -47,9 +47,10 @@ def _work(
     head: Head, kernels: bool, wanted: list[bool], budget: int | None, smooth: bool, stats: bool
 ) -> tuple[Work, Extras]:
     """Smoothing is no scaling of a token's exponentials, and float16 has too little range for
-    those. Both store logs. The word weight is a stand-in until the terms are known."""
-    extras = Extras(smooth or head.x.dtype == torch.float16, stats, head.x if smooth else None)
-    return work_of(head, kernels, wanted, budget, scoring_needs(head, kernels, extras, 1)), extras
+    those. Both store logs."""
+    extras = Extras(smooth or head.x.dtype == torch.float16, stats)
+    needs = scoring_needs(head, kernels, extras, 1, smooth)
+    return work_of(head, kernels, wanted, budget, needs), extras
 
 
 def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:

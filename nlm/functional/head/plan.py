@@ -1,6 +1,6 @@
 """The fastest way through the N x V logits that stays within a memory budget.
 
-Byte counts are upper bounds on what the launchers and `gradients.sweep` allocate, and tests hold
+Byte counts are upper bounds on what the launchers and `take_gradients` allocate, and tests hold
 them to measured peaks. Times are a model, in units of one N x D x V product.
 
 Sizes may be symbolic, and older releases of torch cannot do arithmetic on those and a bool.

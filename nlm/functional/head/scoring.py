@@ -13,10 +13,9 @@ from nlm.functional.head.tokens import Tokens
 from nlm.kernels.head.operands import ROW_ALIGNMENT, Extras, Head, Logs, Pull, Rows, Totals, aligned
 
 
-def scoring_needs(head: Head, kernels: bool, extras: Extras, ids: int) -> Needs:
-    """For `ids` ids a token."""
-    V = head.weight.shape[0]
-    smooth, capped = extras.word_weight is not None, head.softcap is not None
+def scoring_needs(head: Head, kernels: bool, extras: Extras, ids: int, smooth: bool) -> Needs:
+    """For `ids` ids a token, and label smoothing if `smooth`."""
+    V, capped = head.weight.shape[0], head.softcap is not None
     # The fallback's stored exponentials are one tile, and so are its temporaries for them.
     whole = 0 if kernels or extras.log else capped + extras.statistics
     return Needs(

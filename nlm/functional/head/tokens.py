@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nlm.functional.checks import check_values
 from nlm.functional.head.plan import Work
 from nlm.kernels.head.operands import Rows, aligned
 
-# The N * D * V from which an accelerator waits for the count. An H100's three products then take
-# about 2 ms, and its queue refills in about a tenth of that.
+# The N * D * V from which an accelerator waits for the count. It is a model, not measured: an
+# H100's three products then take about 2 ms, and its queue refills in about a tenth of that.
 WORTH_A_WAIT = 250 * 10**9
 
 
@@ -39,10 +40,7 @@ def labels_of(name: str, ids: Tensor, ignore_index: int, V: int) -> Tensor:
     ignored = ids == ignore_index
     valid = ((ids >= 0) & (ids < V)) | ignored
     needs = f"needs ids from 0 to {V - 1}, or ignore_index ({ignore_index})"
-    if ids.is_cuda:
-        torch._assert_async(valid.all(), f"{name} {needs}")
-    elif not ids.is_meta and not valid.all():
-        raise IndexError(f"{name} holds {ids[~valid][0].item()}, and {needs}")
+    check_values(name, ids, valid, needs, IndexError)
     return ids.masked_fill(ignored, -1).contiguous()
 
 
