@@ -48,6 +48,11 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp2(-x * LOG2_E))
+
+
+@triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
     """log(1 + x) for finite x. The quotient cancels the rounding of 1 + x (Kahan's method)."""
     rounded = 1.0 + x

@@ -5,9 +5,21 @@ What `__all__` lists, here and in `nlm.functional`, is public. Everything else m
 
 from nlm import functional
 from nlm.functional.backends import backend
-from nlm.layers.cells import RNNCell
+from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
 from nlm.layers.head import LinearSoftmax
 from nlm.layers.multi_token import MultiTokenHead
+from nlm.layers.recurrent import GRU, LSTM, RNN
 
 __version__ = "0.1.0"
-__all__ = ["LinearSoftmax", "MultiTokenHead", "RNNCell", "backend", "functional"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "GRUCell",
+    "LSTMCell",
+    "LinearSoftmax",
+    "MultiTokenHead",
+    "RNNCell",
+    "backend",
+    "functional",
+]

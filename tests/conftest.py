@@ -12,6 +12,7 @@ if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+torch.backends.cudnn.rnn.fp32_precision = "ieee"  # its default is TF32
 collect_ignore = [] if HAS_TRITON else ["kernels", "bench/test_gpu_command.py"]
 
 ROUTES = {
@@ -19,6 +20,12 @@ ROUTES = {
     "kernels": ("triton", "cuda" if GPU else "cpu"),
     **({"gpu-fallback": ("torch", "cuda")} if GPU else {}),
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-compiles", action="store_true", help="every tile, for every chip and Triton version"
+    )
 
 
 @dataclass
@@ -42,8 +49,8 @@ def take_route(name, monkeypatch):
 
 def watch_kernels(route, monkeypatch):
     """Record every launch, and make the fallback fail if it is reached."""
-    from nlm.fallback import recurrent
     from nlm.fallback.head import launchers as head
+    from nlm.fallback.recurrent import cells, native, walk
     from nlm.kernels.head import exponentials, launchers
 
     kind = type(exponentials._exponentials)
@@ -57,7 +64,8 @@ def watch_kernels(route, monkeypatch):
         pytest.fail("the fallback ran in a test of the kernels")
 
     monkeypatch.setattr(kind, "run", run)
-    monkeypatch.setattr(recurrent, "elman_step", forbidden)
+    for module, name in ((cells, "advance"), (native, "run"), (walk, "walk")):
+        monkeypatch.setattr(module, name, forbidden)
     for name in launchers.__all__:
         monkeypatch.setattr(head, name, forbidden)
 

@@ -36,7 +36,7 @@ def search_space(case: Case, chip: Chip) -> tuple[Problem, tuple[Tile, ...]]:
 
     x = make_tensors(case, torch.device("meta"))["input"]
     if case.op == STEP:
-        problem = step.problem_of("elman", (x,), case.rows, case.width)
+        problem = step.problem_of("tanh", (x,), case.rows, case.width)
         return problem, step.candidates(chip, problem)
     problem = head.problem_of(Head(x, x, None, 1.0, case.softcap))
     return problem, head.candidates(chip, problem)

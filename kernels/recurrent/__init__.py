@@ -1,1 +1,1 @@
-"""Kernels of the recurrent step."""
+"""Kernels of recurrent cells: one step, or a walk through a whole sequence."""

@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
+from nlm.kernels.recurrent.operands import CELLS
 from nlm.kernels.runtime.chips import Chip, chip_of
 from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
+
+ELMAN = "elman"  # what tuned tables call the cells of one gate
 
 
 def candidates(chip: Chip, problem: Problem) -> tuple[Tile, ...]:
@@ -15,15 +18,16 @@ def candidates(chip: Chip, problem: Problem) -> tuple[Tile, ...]:
     """
     stages = 2 if chip.is_amd else 3
     depth = 256 // problem.dtype.itemsize
+    gated = problem.kernel != ELMAN  # every gate has its own columns of the weight
     if problem.rows == 0:
-        return (Tile(64, 64, depth // 4, warps=4, stages=stages),)
-    return (
-        Tile(16, 32, depth, warps=4, stages=stages),
-        Tile(16, 16, depth, warps=2, stages=stages + 1),
-    )
+        return (Tile(64, 32 if gated else 64, depth // 4, warps=4, stages=stages),)
+    narrow = Tile(16, 16, depth, warps=2, stages=stages + (not gated))
+    broad = Tile(16, 32, depth // 2 if gated else depth, warps=4, stages=stages)
+    return (narrow, broad) if gated else (broad, narrow)
 
 
-def problem_of(kernel: str, operands: tuple[Tensor, ...], rows: int, H: int) -> Problem:
+def problem_of(cell: str, operands: tuple[Tensor, ...], rows: int, H: int) -> Problem:
+    kernel = ELMAN if CELLS[cell].gates == 1 else cell
     # Under autocast the operands differ, and the widest decides what fits in shared memory.
     dtype = operands[0].dtype
     for operand in operands:
@@ -33,6 +37,11 @@ def problem_of(kernel: str, operands: tuple[Tensor, ...], rows: int, H: int) -> 
 
 
 def tile_for(
-    kernel: str, device: torch.device, operands: tuple[Tensor, ...], rows: int, H: int
+    cell: str, device: torch.device, operands: tuple[Tensor, ...], rows: int, H: int
 ) -> Tile:
-    return choose(candidates, chip_of(device), problem_of(kernel, operands, rows, H))
+    return choose(candidates, chip_of(device), problem_of(cell, operands, rows, H))
+
+
+def products_tile(chip: Chip, dtype: torch.dtype) -> Tile:
+    """The tile of `products.py`, whose one launch has results both thin and square."""
+    return Tile(64, 64, 128 // dtype.itemsize, warps=4, stages=2 if chip.is_amd else 3)

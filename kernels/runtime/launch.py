@@ -1,7 +1,9 @@
 """The one place where a kernel is started."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,8 +16,10 @@ collectors: list[Callable[[Any], None]] = []
 
 if INTERPRETED:
     from nlm.kernels.runtime.interpreter import repair
+    from nlm.kernels.runtime.schedule import run_cooperative_grids_together
 
     repair()
+    run_cooperative_grids_together()
 
 
 def launch(
@@ -36,10 +40,59 @@ def launch(
         kernel.run(*args, grid=grid, warmup=False, **options)
 
 
-def dot_precision(dtype: torch.dtype) -> str:
-    """`tl.dot` defaults to TF32. Take that only where PyTorch's own products would."""
-    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allowed else "ieee"
+class Prepared:
+    """A kernel that is compiled for its arguments, to be launched many times over.
+
+    Triton spends most of a launch on matching arguments to compiled code. That is done once here.
+    Only the `leading` arguments change between launches, and the kernel must not specialise them.
+    """
+
+    def __init__(
+        self, kernel: Any, device: torch.device, leading: tuple, *args: Any, **options: Any
+    ) -> None:
+        options.setdefault("enable_fp_fusion", True)
+        self.kernel, self.device, self.args, self.options = kernel, device, args, options
+        self.compiled = None
+        if device.type == "cuda" or (device.type == "meta" and collectors):
+            with _current(device):
+                self.compiled = kernel.run(*leading, *args, grid=(1,), warmup=True, **options)
+
+    @property
+    def shared_memory(self) -> int:
+        return 0 if self.compiled is None else self.compiled.metadata.shared
+
+    def launcher(self, programs: int) -> Callable[..., None]:
+        """A function of all the arguments."""
+        if self.compiled is not None:
+            return self.compiled[programs, 1, 1]
+        return functools.partial(launch, self.kernel, (programs,), self.device, **self.options)
+
+
+def launch_in_turn(kernels: list[Prepared], programs: int, rounds: Iterable[tuple]) -> None:
+    """For each round's leading arguments, launch every kernel."""
+    device = kernels[0].device
+    if device.type == "meta":
+        for kernel in kernels if collectors else ():
+            collectors[-1](kernel.compiled)
+        return
+    with _current(device):
+        launchers = [(kernel.launcher(programs), kernel.args) for kernel in kernels]
+        for leading in rounds:
+            for launcher, args in launchers:
+                launcher(*leading, *args)
+
+
+def _current(device: torch.device) -> AbstractContextManager:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def dot_precision(dtype: torch.dtype, setting: Any = torch.backends.cuda.matmul) -> str:
+    """`tl.dot` defaults to TF32. Take that only where PyTorch's `setting` for the op would."""
+    return "tf32" if dtype == torch.float32 and setting.fp32_precision == "tf32" else "ieee"
+
+
+def layer_precision(dtype: torch.dtype) -> str:
+    return dot_precision(dtype, torch.backends.cudnn.rnn)
 
 
 def row_alignment(*strides: int) -> int:

@@ -30,6 +30,7 @@ class Compiled:
     spilled: int  # bytes of stack for each thread
     assembly: str  # PTX, or AMDGCN
     machine_code: bytes
+    products: int  # calls of `tl.dot`
 
 
 class _AbsentDriver:
@@ -78,7 +79,8 @@ def _inspect(kernel: Any) -> Compiled:
         assembly, code = kernel.asm["amdgcn"], kernel.asm["hsaco"]
         registers = _number(r"\.vgpr_count:", assembly)
         spilled = _number(r"\.private_segment_fixed_size:", assembly)
-    return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, assembly, code)
+    shared, products = kernel.metadata.shared, kernel.asm["ttir"].count("tt.dot ")
+    return Compiled(kernel.name, shared, registers, spilled, assembly, code, products)
 
 
 def disassemble(kernel: Compiled) -> str:

@@ -73,7 +73,15 @@ def choose(rule: Rule, chip: Chip, problem: Problem) -> Tile:
 
 @functools.cache
 def _choose(rule: Rule, chip: Chip, problem: Problem) -> Tile:
-    return _tuned().get(chip.name, {}).get(problem.key()) or rule(chip, problem)[0]
+    return preferred(chip, problem) or rule(chip, problem)[0]
+
+
+def preferred(chip: Chip, problem: Problem) -> Tile | None:
+    return _forced[-1] if _forced else tuned_for(chip).get(problem.key())
+
+
+def tuned_for(chip: Chip) -> dict[str, Tile]:
+    return _tuned().get(chip.name, {})
 
 
 @contextmanager

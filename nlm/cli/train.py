@@ -1,4 +1,4 @@
-"""Train an Elman language model, then print its held-out perplexity and a sample."""
+"""Train a recurrent language model, then print its held-out perplexity and a sample."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ import torch
 
 from nlm.cli.arguments import UsageError, add_common, count, open_device
 from nlm.cli.progress import Progress
-from nlm.models.elman import ElmanModel
+from nlm.models.recurrent import LAYERS, RecurrentModel
 from nlm.text import corpus as texts
 from nlm.training import loop
 
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file", type=Path, nargs="?", help="UTF-8 text (default: Python's language reference)"
     )
+    parser.add_argument("--model", choices=LAYERS, default="rnn", help="(default: rnn)")
     parser.add_argument("--tokens", choices=texts.UNITS, default="words", help="(default: words)")
     parser.add_argument(
         "--steps", type=count, help=f"(default: {STEPS}, or {EPOCHS} passes if that is fewer)"
@@ -50,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
 
     torch.manual_seed(options.seed % 2**64)
     unigram = loop.unigram_log_probabilities(corpus.train, V)
-    model = ElmanModel(V, HIDDEN, DROPOUT)
+    model = RecurrentModel(options.model, V, HIDDEN, DROPOUT)
     # Starting from the tokens' frequencies saves the steps that would only learn those.
     model.head.load_state_dict({"bias": unigram}, strict=False)
     model.to(device)

@@ -5,9 +5,10 @@ from nlm.functional.head.decoding import linear_sample, linear_topk
 from nlm.functional.head.kl_div import linear_kl_div
 from nlm.functional.head.logprobs import linear_logprobs
 from nlm.functional.head.softmax import linear_log_softmax, linear_softmax
-from nlm.functional.recurrent import rnn_step
+from nlm.functional.recurrent.steps import gru_step, lstm_step, rnn_step
 
 __all__ = [
+    "gru_step",
     "linear_cross_entropy",
     "linear_kl_div",
     "linear_log_softmax",
@@ -15,5 +16,6 @@ __all__ = [
     "linear_sample",
     "linear_softmax",
     "linear_topk",
+    "lstm_step",
     "rnn_step",
 ]

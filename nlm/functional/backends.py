@@ -64,6 +64,11 @@ def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
     return True
 
 
+def chosen_backend(input: Tensor, dtype: torch.dtype) -> str:
+    """ "torch" for the fallback, or else the setting that chose the kernels."""
+    return _Setting.name if takes_kernels(input, dtype) else "torch"
+
+
 def refuse_under_triton(what: str) -> None:
     """Call before handing work to PyTorch's own op, since "triton" never falls back."""
     if _Setting.name == "triton":

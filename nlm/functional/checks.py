@@ -11,6 +11,10 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
+class ShapeError(ValueError, RuntimeError):
+    """torch.nn raises either for a wrong shape, and code written for it may catch that."""
+
+
 def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}, and must be a tensor")
@@ -24,7 +28,7 @@ def check_tensor(name: str, value: object) -> Tensor:
 
 def check_shape(name: str, value: Tensor, shape: tuple[int, ...], because: str) -> None:
     if value.shape != shape:
-        raise ValueError(
+        raise ShapeError(
             f"{name} has shape {tuple(value.shape)}, and needs {tuple(shape)} to match {because}"
         )
 

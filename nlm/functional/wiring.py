@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from nlm.fallback.modes import transforming
 
 R = TypeVar("R")
 
@@ -55,7 +56,7 @@ def wants_gradient(tensor: Tensor | None) -> bool:
 
 def refuse_transforms(op: str, way_out: str) -> None:
     """Forward-mode AD through an opaque op would give zeros, not an error."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if transforming():
         raise RuntimeError(f"{op} does not support torch.func or forward-mode AD; {way_out}")
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nlm.reference import sequences
+
 
 def logits(
     input: Tensor,
@@ -161,14 +163,22 @@ def linear_kl_div(
     return _reduce(shares * values, counted, shares, reduction)
 
 
-def rnn_step(
-    input: Tensor,
-    hx: Tensor,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
-    bias_ih: Tensor | None = None,
-    bias_hh: Tensor | None = None,
-    nonlinearity: str = "tanh",
-) -> Tensor:
-    z = logits(input, weight_ih, bias_ih) + logits(hx, weight_hh, bias_hh)
-    return getattr(z, nonlinearity)()
+def _step(
+    cell: str, input: Tensor, state: list[Tensor], resets: Tensor | None = None, **weights: Tensor
+) -> list[Tensor]:
+    if resets is not None:
+        state = [part.masked_fill(resets[..., None], 0) for part in state]
+    weights = {name: tensor.double() for name, tensor in weights.items()}
+    return sequences.step(cell, input.double(), [part.double() for part in state], weights)
+
+
+def rnn_step(input: Tensor, hx: Tensor, nonlinearity: str = "tanh", **rest: Tensor) -> Tensor:
+    return _step(nonlinearity, input, [hx], **rest)[0]
+
+
+def gru_step(input: Tensor, hx: Tensor, **rest: Tensor) -> Tensor:
+    return _step("gru", input, [hx], **rest)[0]
+
+
+def lstm_step(input: Tensor, hx: tuple[Tensor, Tensor], **rest: Tensor) -> list[Tensor]:
+    return _step("lstm", input, list(hx), **rest)

@@ -154,6 +154,10 @@ def linear_kl_div(
     return _reduce(shares * values, shares, reduction)
 
 
+def _after(resets: Tensor | None, state: Tensor) -> Tensor:
+    return state if resets is None else state.masked_fill(resets[..., None], 0)
+
+
 def rnn_step(
     input: Tensor,
     hx: Tensor,
@@ -162,6 +166,21 @@ def rnn_step(
     bias_ih: Tensor | None = None,
     bias_hh: Tensor | None = None,
     nonlinearity: str = "tanh",
+    resets: Tensor | None = None,
 ) -> Tensor:
-    z = linear(input, weight_ih, bias_ih) + linear(hx, weight_hh, bias_hh)
+    z = linear(input, weight_ih, bias_ih) + linear(_after(resets, hx), weight_hh, bias_hh)
     return getattr(z, nonlinearity)()
+
+
+def _in_order(weights: dict[str, Tensor]) -> list[Any]:
+    return [weights.get(name) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
+
+
+def gru_step(input: Tensor, hx: Tensor, resets: Tensor | None = None, **weights: Tensor) -> Tensor:
+    return torch.gru_cell(input, _after(resets, hx), *_in_order(weights))
+
+
+def lstm_step(
+    input: Tensor, hx: tuple[Tensor, Tensor], resets: Tensor | None = None, **weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    return torch.lstm_cell(input, [_after(resets, part) for part in hx], *_in_order(weights))

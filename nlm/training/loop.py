@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from nlm.models.elman import ElmanModel
+from nlm.models.recurrent import RecurrentModel
 from nlm.text.corpus import END_ID
 
 BATCH, WINDOW = 32, 20
@@ -29,7 +29,9 @@ def windows(ids: Tensor, batch: int = BATCH, window: int = WINDOW) -> list[tuple
     return list(zip(inputs.split(window), targets.split(window), strict=True))
 
 
-def train(model: ElmanModel, batches: list[tuple[Tensor, Tensor]], steps: int) -> Iterator[Tensor]:
+def train(
+    model: RecurrentModel, batches: list[tuple[Tensor, Tensor]], steps: int
+) -> Iterator[Tensor]:
     """Take `steps` steps of AdamW, at a rate that falls to zero, and yield the loss of each."""
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0.1, fused=True)
@@ -46,7 +48,7 @@ def train(model: ElmanModel, batches: list[tuple[Tensor, Tensor]], steps: int) -
 
 
 @torch.no_grad()
-def mean_loss(model: ElmanModel, ids: Tensor) -> float:
+def mean_loss(model: RecurrentModel, ids: Tensor) -> float:
     model.eval()
     sums, state = [], None
     for inputs, targets in windows(ids, batch=8):

@@ -24,8 +24,9 @@ def train(tmp_path, capsys):
     return train
 
 
-def test_it_learns_a_text(train):
-    status, out, err = train(TEXT, "--steps", "60", "--json")
+@pytest.mark.parametrize("model", ["rnn", "gru", "lstm"])
+def test_it_learns_a_text(train, model):
+    status, out, err = train(TEXT, "--model", model, "--steps", "60", "--json")
     report = json.loads(out)
     assert status == 0 and "[" + "#" * 30 + "] 60/60" in err
     assert report["perplexity"] == pytest.approx(math.exp(report["loss"]))

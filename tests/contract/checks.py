@@ -74,7 +74,7 @@ def run(function, tensors, upstream=upstream_for):
 
 
 def largest_logit(op, tensors):
-    weight = tensors.get("linear_weight", tensors.get("weight_ih"))
+    weight = next(t for n, t in tensors.items() if n.startswith(("linear_weight", "weight_ih")))
     temperature = op.options.get("temperature", 1.0)
     z = exact.logits(tensors["input"], weight, tensors.get("linear_bias"), temperature)
     z = z[z.isfinite()]

@@ -3,15 +3,19 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 
 from nlm import functional
+from nlm.functional.backends import HAS_TRITON
 from nlm.functional.head import decoding, kl_ops, logprobs, loss_ops, plan, scoring, softmax, tokens
 from nlm.functional.head.plan import Blocks, Plan
-from nlm.reference import exact
+from nlm.functional.recurrent.sequences import read_sequences
+from nlm.functional.recurrent.stack import Stack, run_stack
+from nlm.reference import exact, sequences
 
 
 def head_tensors(N, D, V, spread):
@@ -64,16 +68,25 @@ def teacher_tensors(N, D, V, spread):
     return head_tensors(N, D, V, spread) | teacher | {"token_weight": token_weight}
 
 
-def step_tensors(B, D, H, spread):
+def step_tensors(B, D, H, spread, gates=1):
     scale = spread / max(D + H, 1) ** 0.5
     return {
         "input": torch.randn(B, D),
         "hx": torch.randn(B, H),
-        "weight_ih": torch.randn(H, D) * scale,
-        "weight_hh": torch.randn(H, H) * scale,
-        "bias_ih": torch.randn(H) * spread / 4,
-        "bias_hh": torch.randn(H) * spread / 4,
+        "weight_ih": torch.randn(gates * H, D) * scale,
+        "weight_hh": torch.randn(gates * H, H) * scale,
+        "bias_ih": torch.randn(gates * H) * spread / 4,
+        "bias_hh": torch.randn(gates * H) * spread / 4,
     }
+
+
+def gru_tensors(B, D, H, spread):
+    return step_tensors(B, D, H, spread, gates=3) | {"resets": torch.arange(B) % 4 == 3}
+
+
+def lstm_tensors(B, D, H, spread):
+    tensors = step_tensors(B, D, H, spread, gates=4)
+    return tensors | {"cx": torch.randn(B, H), "resets": torch.arange(B) % 4 == 3}
 
 
 @contextlib.contextmanager
@@ -122,6 +135,8 @@ class Op:
         if module is not functional:
             options.pop("memory_budget", None)
             options.pop("skip_ignored", None)
+        if self.function == "lstm_step":
+            return lambda hx, cx, **tensors: function(hx=(hx, cx), **tensors, **options)
         if self.result is not None:
             return lambda **tensors: function(**tensors, **options)[self.result]
         return lambda **tensors: function(**tensors, **options)
@@ -136,6 +151,94 @@ class Op:
         return replace(self, plan=plan)
 
 
+@contextlib.contextmanager
+def in_regime(regime):
+    """Walk in one regime, at sizes that would choose another."""
+    if not HAS_TRITON:
+        yield
+        return
+    from nlm.kernels.recurrent import regimes
+
+    plain = regimes.tiles_for
+
+    def tiles_for(*args):
+        return [tile for tile in plain(*args) if regimes.regime_of(tile) == regime]
+
+    with mock.patch.object(regimes, "tiles_for", tiles_for):
+        yield
+
+
+@dataclass(frozen=True)
+class Layers(Op):
+    """A stack of layers of the cell `function`, batch first, in evaluation mode."""
+
+    marks: tuple = ()
+    T: int = 3
+    most: tuple = (10**6,) * 2 if torch.cuda.is_available() else (17, 21)  # B and H, interpreted
+
+    def stack(self, D, H):
+        has = self.options.get
+        P = H - H // 3 if has("proj_size") else H
+        shape = (has("num_layers", 1), 1 + has("bidirectional", False), D, H, P)
+        return Stack(
+            self.function,
+            *shape,
+            True,
+            has("layer_norm", False),
+            False,
+            0,
+            0,
+            has("zoneout", (0, 0)),
+        )
+
+    def tensors(self, route, dtype=torch.float32, size=(11, 24, 75), spread=3.0):
+        B, D, H = min(size[0], self.most[0]), max(size[1], 1), min(max(size[2], 1), self.most[1])
+        stack = self.stack(D, H)
+        states = stack.layers * stack.directions
+        tensors = {"input": torch.randn(B, self.T, D), "hx": torch.randn(states, B, stack.P)}
+        if self.function == "lstm":
+            tensors["cx"] = torch.randn(states, B, H)
+        for name, shape in stack.shapes().items():
+            # Normalised gates do not feel the weights' scale, and a steep recurrence is chaotic.
+            scale = min(spread, 2) / sum(shape[1:], D) ** 0.5 if len(shape) == 2 else spread / 16
+            scale *= spread if name.startswith("weight_ih") else 1
+            tensors[name] = torch.randn(shape) * scale + name.startswith("gain")
+        tensors = {name: t.to(route.device, dtype) for name, t in tensors.items()}
+        marks = {
+            "lengths": (self.T + 2 - torch.arange(B)) % (self.T + 1)
+            if B > 2
+            else torch.full((B,), self.T),
+            "resets": (torch.rand(B, self.T) < 0.3) & (torch.arange(B) > 2)[:, None],
+        }
+        return tensors | {name: marks[name].to(route.device) for name in self.marks}
+
+    def formula(self, module=functional):
+        cells = self.options.get("return_cells", False)
+        if module is not functional:
+            zoneout = self.options.get("zoneout", (0, 0))
+            return partial(
+                sequences.layers,
+                self.function,
+                batch_first=True,
+                zoneout=zoneout,
+                return_cells=cells,
+            )
+
+        def layers(input, hx, cx=None, lengths=None, resets=None, **parameters):
+            D, H = input.shape[-1], (hx if cx is None else cx).shape[-1]
+            stack = self.stack(D, H)._replace(bias="bias_ih_l0" in parameters)
+            given = read_sequences(input, D, True, lengths, resets)
+            output, state, *more = run_stack(
+                stack, given, hx if cx is None else (hx, cx), parameters, cells
+            )
+            return output, *([state] if cx is None else state), *more
+
+        return layers
+
+    def planning(self):
+        return contextlib.nullcontext() if self.plan is None else in_regime(*self.plan)
+
+
 LOSS = Op("linear_cross_entropy", loss_tensors, "_exponentials")
 WEIGHTED = replace(LOSS, make=weighted_tensors).given(z_loss=0.01, return_stats=True)
 SMOOTH = WEIGHTED.given(label_smoothing=0.1)
@@ -145,7 +248,14 @@ TOPK = Op("linear_topk", head_tensors, "_top_words", {"k": 5})
 KL = Op("linear_kl_div", teacher_tensors, "_divergences")
 SOFTMAX = Op("linear_softmax", head_tensors, "_exponentials")
 LOG_SOFTMAX = Op("linear_log_softmax", head_tensors, "_exponentials")
-STEP = Op("rnn_step", step_tensors, "_elman_step")
+STEP = Op("rnn_step", step_tensors, "_step")
+GRU_STEP = Op("gru_step", gru_tensors, "_step")
+LSTM_STEP = Op("lstm_step", lstm_tensors, "_step")
+RNN = Layers("tanh", None, "_walk", {"num_layers": 2})
+GRU = Layers("gru", None, "_walk", {"bidirectional": True}, marks=("lengths", "resets"))
+LSTM = Layers("lstm", None, "_walk")
+EVERY_OPTION = dict(layer_norm=True, zoneout=(0.25, 0.125), proj_size=True, return_cells=True)
+FULL_LSTM = replace(GRU, function="lstm").given(**EVERY_OPTION)
 
 SMALL = Blocks(70, 64)
 LOSSES = {
@@ -169,7 +279,10 @@ KLS = {
     "kl-jensen-shannon": KL.given(divergence="jensen-shannon", beta=0.3, skip_ignored=False),
 }
 STEPS = {f"step-{f}": STEP.given(nonlinearity=f) for f in ("tanh", "relu", "sigmoid")}
-OPS = HEADS | KLS | {"topk": TOPK} | STEPS
+STEPS |= {"step-gru": GRU_STEP, "step-lstm": LSTM_STEP}
+# tests/kernels/test_regimes.py has each cell and option in each regime.
+LAYERS = {"layers-rnn": RNN, "layers-gru": GRU, "layers-lstm": LSTM}
+OPS = HEADS | KLS | {"topk": TOPK} | STEPS | LAYERS
 # One of each function, for checks that do not depend on the plan or the options.
 FUNCTIONS = {
     "loss": LOSS,
@@ -179,7 +292,13 @@ FUNCTIONS = {
     "softmax": SOFTMAX,
     "log-softmax": LOG_SOFTMAX,
     "step": STEP,
+    "step-lstm": LSTM_STEP,
+    "layers-full": FULL_LSTM,
 }
+
+
+def is_recurrent(op):
+    return not op.function.startswith("linear_")
 
 
 def each(ops):

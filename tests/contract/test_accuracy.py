@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.contract.checks import CONSTANTS, assert_same_bits, check, upstream_for
-from tests.contract.ops import FUNCTIONS, HEADS, LOSSES, OPS, STEP, each, each_dtype
+from tests.contract.ops import FUNCTIONS, HEADS, LOSSES, OPS, each, each_dtype, is_recurrent
 
 
 @each(OPS)
@@ -22,7 +22,7 @@ def test_float64_runs_on_the_fallback(op, fallback):
 @each(OPS)
 @each_dtype("float32", "bfloat16")
 def test_one_past_the_largest_tile(op, route, dtype):
-    check(op, route, op.tensors(route, dtype, (129, 72, 257)))
+    check(op, route, op.tensors(route, dtype, (65, 72, 65) if is_recurrent(op) else (129, 72, 257)))
 
 
 @each(OPS)
@@ -46,7 +46,7 @@ def test_without_biases(op, route):
 
 
 def transposed(tensor):
-    return tensor.t().contiguous().t()
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
 
 
 def sliced(tensor):
@@ -67,7 +67,12 @@ def misaligned(tensor):
 def test_any_stride(op, route, layout):
     tensors = op.tensors(route, torch.bfloat16, (66, 24, 75))
     # Equal rows of the head's weight make dX zero, and no relative error is defined for that.
-    keep = {"linear_weight"} if layout is expanded else set()
+    # Nor is it for the gains of gates that are all equal.
+    keep = (
+        {"linear_weight", *(name for name in tensors if "_l0" in name and "weight" in name)}
+        if layout is expanded
+        else set()
+    )
     tensors = {name: t if name in keep else layout(t) for name, t in tensors.items()}
     check(op, route, tensors, upstream=lambda output: layout(upstream_for(output)))
 
@@ -79,12 +84,16 @@ def far_apart(tensor):
     return room.as_strided(tensor.shape, (stride, 1)).copy_(tensor)
 
 
-@each(FUNCTIONS | {"loss-recompute": LOSSES["loss-recompute"]})
+# A layer's kernels take contiguous tensors. tests/kernels/test_regimes.py has their offsets.
+@each(
+    {n: op for n, op in FUNCTIONS.items() if "layers" not in n}
+    | {"loss-recompute": LOSSES["loss-recompute"]}
+)
 @pytest.mark.parametrize("axis", ["rows", "columns"])
 @pytest.mark.parametrize("operand", [0, 1], ids=["input", "weight"])
 def test_offsets_past_32_bits(op, kernels, axis, operand):
     tensors = op.tensors(kernels, torch.bfloat16, (9, 17, 33))
-    name = ("input", "weight_hh" if op is STEP else "linear_weight")[operand]
+    name = ("input", "weight_hh" if is_recurrent(op) else "linear_weight")[operand]
     tensors[name] = far_apart(tensors[name]) if axis == "rows" else far_apart(tensors[name].T).T
     for ids in {"target", "index"} & set(tensors):
         tensors[ids][-1] = 32

@@ -1,5 +1,7 @@
 """Every op behaves as PyTorch's own do under autocast, compilation and autograd's odd uses."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -8,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import nlm
-from nlm.reference import exact, plain
+from nlm.reference import exact
 from tests.contract.checks import (
     assert_same_bits,
     check,
@@ -19,7 +21,17 @@ from tests.contract.checks import (
     upstream_for,
     upstreams,
 )
-from tests.contract.ops import FUNCTIONS, LOSS, OPS, STEP, TOPK, each, each_dtype
+from tests.contract.ops import (
+    FULL_LSTM,
+    FUNCTIONS,
+    LOSS,
+    OPS,
+    STEPS,
+    TOPK,
+    each,
+    each_dtype,
+    is_recurrent,
+)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PLANS = FUNCTIONS | {
@@ -44,7 +56,7 @@ def test_autocast(op, route, dtype, backward_inside):
     with torch.autocast(route.device, dtype, enabled=backward_inside):
         results = run(torch.autocast(route.device, dtype)(op.formula()), tensors)
     assert results["output"].dtype == (
-        dtype if op is STEP or "softmax" in op.function else torch.float32
+        dtype if is_recurrent(op) or "softmax" in op.function else torch.float32
     )
     assert {results[name].dtype for name in results if name in tensors} == {torch.float32}
     assert (op.kernel in route.launched) == route.kernels
@@ -116,7 +128,8 @@ def test_registered_ops_pass_opcheck(op, route, compiler):
     with op.planning():
         with Calls() as calls:
             run(op.formula(), leaves(op.tensors(route, torch.bfloat16, (5, 16, 70))))
-        assert len(calls.ours) == (0 if op is STEP and not route.kernels else 2 + (op is TOPK))
+        expected = 0 if is_recurrent(op) and not route.kernels else 2 + (op is TOPK)
+        assert len(calls.ours) == expected + (op is FULL_LSTM)  # and `lengths`
         for function, args in calls.ours:
             torch.library.opcheck(function, args)
 
@@ -158,7 +171,7 @@ def test_activation_checkpointing(op, route, reentrant):
 
 
 def penalty(function, tensors):
-    output = outputs_of(function(**tensors))["output"]
+    output = function(**tensors)
     x = tensors["input"]
     (gradient,) = torch.autograd.grad(output, x, upstream_for(output), create_graph=True)
     return torch.autograd.grad(gradient.square().sum(), x)
@@ -182,11 +195,17 @@ def tangent(function, tensors):
 @pytest.mark.parametrize("use", [penalty, functional_gradient, mapped, tangent])
 def test_higher_derivatives_and_transforms_are_right_or_refused(op, route, use):
     tensors = leaves(op.tensors(route))
-    if op is STEP and not route.kernels:
-        torch.testing.assert_close(use(op.formula(), tensors), use(op.formula(plain), tensors))
+
+    def first(module):
+        return lambda **tensors: outputs_of(op.formula(module)(**tensors))["output"]
+
+    if is_recurrent(op) and not route.kernels:
+        tensors = leaves(tensors, dtype=torch.float64)
+        torch.testing.assert_close(use(first(nlm.functional), tensors), use(first(exact), tensors))
     else:
-        with pytest.raises(RuntimeError, match=f"{op.function}.* does not support .*; (write|run)"):
-            use(op.formula(), tensors)
+        name = "a recurrent layer" if op is FULL_LSTM else op.function
+        with pytest.raises(RuntimeError, match=f"{name}.* does not support .*; (write|run)"):
+            use(first(nlm.functional), tensors)
 
 
 @each(FUNCTIONS)
@@ -213,16 +232,20 @@ def test_backward_keeps_the_backend_of_its_forward(op, kernels):
     assert kernels.launched
 
 
-def test_a_step_is_one_launch_forward_and_two_backward(kernels):
-    tensors = leaves(STEP.tensors(kernels))
-    run(torch.autocast(kernels.device, torch.bfloat16)(STEP.formula()), tensors)
-    assert kernels.launched == ["_elman_step", "_elman_gradients", "_elman_gradients"]
+@each(STEPS)
+def test_a_step_is_one_launch_forward_and_two_backward(op, kernels):
+    run(torch.autocast(kernels.device, torch.bfloat16)(op.formula()), leaves(op.tensors(kernels)))
+    assert kernels.launched == ["_step", "_step_gradients", "_products"]
 
 
-def test_a_step_with_frozen_weights_skips_their_launch(kernels):
+@each({"step": STEPS["step-gru"]})
+def test_a_step_does_no_product_for_a_frozen_operand(op, kernels):
+    from nlm.kernels.recurrent import step
+
     frozen = {"weight_ih", "weight_hh", "bias_ih", "bias_hh"}
-    check(STEP, kernels, STEP.tensors(kernels), frozen)
-    assert kernels.launched == ["_elman_step", "_elman_gradients"]
+    with mock.patch.object(step, "products", wraps=step.products) as products:
+        check(op, kernels, op.tensors(kernels), frozen)
+    assert len(products.call_args.args[0]) == 2
 
 
 @needs_gpu
@@ -265,6 +288,7 @@ def test_a_gpu_that_is_not_the_current_one(op, kernels):
 def test_tf32_only_when_allowed(op, kernels, monkeypatch):
     tensors = op.tensors(kernels, size=(130, 256, 300))
     strict = check(op, kernels, tensors)["input"]
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    setting = torch.backends.cudnn.rnn if op is FULL_LSTM else torch.backends.cuda.matmul
+    monkeypatch.setattr(setting, "fp32_precision", "tf32")
     loose = run(op.formula(), leaves(tensors))["input"]
     assert 1e-5 < (loose - strict).norm() / strict.norm() < 2e-2

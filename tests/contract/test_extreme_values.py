@@ -125,7 +125,7 @@ def test_a_cap_far_above_the_logits(op, route, dtype):
 def test_a_nan_stays_in_its_row(op, route, dtype):
     tensors = op.tensors(route, dtype)
     clean = check(op, route, tensors)
-    tensors["input"][2, 5] = torch.nan
+    tensors["input"][2, ..., 5] = torch.nan
     with op.planning():
         results = run(op.formula(), leaves(tensors))
     rest = torch.arange(len(tensors["input"])) != 2

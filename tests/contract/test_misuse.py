@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from nlm import functional as F
+from tests.contract import ops
 from tests.contract.checks import guarded_allocations
-from tests.contract.ops import FUNCTIONS, KL, LOGPROBS, LOSS, STEP, TOPK, WEIGHTED, each
+from tests.contract.ops import KL, LOGPROBS, LOSS, STEP, TOPK, WEIGHTED, each, is_recurrent
 
-HEADS = {name: op for name, op in FUNCTIONS.items() if op is not STEP}
+HEADS = {name: op for name, op in ops.FUNCTIONS.items() if not is_recurrent(op)}
+# tests/layers/test_recurrent_misuse.py has the layers, whose sizes come from their constructors.
+FUNCTIONS = HEADS | {name: op for name, op in ops.FUNCTIONS.items() if name.startswith("step")}
 SPOILERS = {
     "shape": (lambda t: torch.cat([t, t], -1), ValueError, r"has shape \(.*needs \("),
     "axes": (lambda t: t[None, None], ValueError, r"has shape \(.*needs \("),
@@ -26,7 +29,8 @@ def test_a_wrong_tensor(op, route, spoil, error, words):
     tensors = op.tensors(route)
     for name in list(tensors)[1:]:
         # A teacher's width is free, and for the loss a weight may have more axes.
-        cause = rf"^{name} {words}|^\w+ has shape .* to match .*{name}"
+        called = {"hx": r"hx(\[0\])?", "cx": r"hx\[1\]"}.get(name, name)
+        cause = rf"^{called} {words}|^\w+ has shape .* to match .*{name}"
         with pytest.raises(error, match=cause):
             op.formula()(**tensors | {name: spoil(tensors[name])})
     assert not route.launched
@@ -81,7 +85,7 @@ def test_operands_of_two_dtypes(op, route):
     tensors = op.tensors(route)
     name = list(tensors)[1]
     with pytest.raises(
-        TypeError, match=f"^{name} has dtype torch.float16, and needs torch.float32"
+        TypeError, match=rf"^{name}\S* has dtype torch.float16, and needs torch.float32"
     ):
         op.formula()(**tensors | {name: tensors[name].half()})
 

@@ -61,7 +61,7 @@ def test_the_setting_is_checked_and_restored(fallback):
 def test_the_environment_alone_runs_the_kernels_on_a_cpu(kernels):
     code = "import sys, torch, nlm; nlm.RNNCell(2, 2)(torch.ones(2)); print(*sys.modules)"
     done = python(code, NLM_BACKEND="triton", TRITON_INTERPRET="1")
-    assert "nlm.kernels.recurrent.elman" in done.stdout.split()
+    assert "nlm.kernels.recurrent.step" in done.stdout.split()
     assert "NLM_BACKEND is 'fast'" in python(code, NLM_BACKEND="fast").stderr
 
 

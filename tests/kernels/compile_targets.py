@@ -3,21 +3,34 @@
 A program of its own, because a process either interprets kernels or compiles them.
 """
 
+import contextlib
 import dataclasses
 import json
 import re
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
 
 import nlm
-from nlm.bench.cases import GPU_CASES, KL, LOSS, SAMPLE, SOFTMAX, Case, eager_cases
+from nlm.bench.cases import (
+    GPU_CASES,
+    KL,
+    LOSS,
+    SAMPLE,
+    SOFTMAX,
+    Case,
+    eager_cases,
+    make_tensors,
+    stepper,
+)
+from nlm.bench.contenders import ours
 from nlm.bench.gpu.jobs import compile_case
 from nlm.kernels.head import launchers, tiling
 from nlm.kernels.head.operands import Draws, Extras, Head, Pull
-from nlm.kernels.recurrent import elman
+from nlm.kernels.recurrent import regimes
 from nlm.kernels.recurrent import tiling as step_tiling
 from nlm.kernels.runtime.chips import TARGETS
 from nlm.kernels.runtime.offline import compiling_for
@@ -26,8 +39,8 @@ from tests.contract import ops
 from tests.contract.checks import leaves, run
 
 INSTRUCTIONS = (
-    r"wgmma|mma\.sync|tcgen05\.mma|v_mfma|cp\.async\.bulk|cp\.async\.cg|tf32|\batom\.|\bred\."
-    r"|fma\.rn\.f32"
+    r"wgmma|mma\.sync|tcgen05\.mma|v_mfma|cp\.async\.bulk|cp\.async\.cg|tf32|fma\.rn\.f32"
+    r"|\b(?:atom|red)\.(?=[\w.]*f(?:16|32|64))|\bld[\w.]*?\.acquire"
 )
 H100 = TARGETS["sm_90"]
 N, V = 256, 50_257
@@ -44,6 +57,7 @@ def facts(compiled, **more):
             "shared_memory": kernel.shared_memory,
             "registers": kernel.registers,
             "spilled": kernel.spilled,
+            "products": kernel.products,
             "instructions": sorted(set(re.findall(INSTRUCTIONS, kernel.assembly))),
             **more,
         }
@@ -72,43 +86,51 @@ def head_kernels(dtype, gradient=False):
         launchers.recomputed_gradient(head, Pull(*[row] * 6, target, row, meta(V)), out)
 
 
-def step_kernels(dtype, compute):
-    x, w, bias = meta(64, 1024, dtype=dtype), meta(1024, 1024, dtype=dtype), meta(1024, dtype=dtype)
-    y = elman.elman_step(x, x, w, w, bias, bias, "tanh", compute)
-    elman.elman_gradients(y.T, y.T, x, x, w, w, bias, "tanh")
+def train(module, x, *args, **options):
+    """Forward and backward, with every gradient wanted."""
+    result = module(x.requires_grad_(), *args, **options)
+    (result[0] if isinstance(result, tuple) else result).sum().backward()
 
 
-def tiles_of(rule, chip, dtype):
-    problems = [Problem("", dtype, rows, depth) for rows in (0, 64, 16) for depth in (256, 4096)]
+def step_kernel(dtype, kind=nlm.RNNCell, H=1024):
+    with torch.no_grad():
+        kind(H, H, device="meta", dtype=dtype)(meta(64, H, dtype=dtype))
+
+
+def step_backward(dtype):
+    train(nlm.LSTMCell(1024, 1024, device="meta", dtype=dtype), meta(64, 1024, dtype=dtype))
+
+
+def autocast_step(dtype):
+    with mock.patch("nlm.functional.checks.autocast_dtype", lambda _: torch.float16):
+        step_kernel(dtype, nlm.LSTMCell)
+
+
+def walk_kernels(dtype, tile, H, heavy):
+    options = dict(layer_norm=True, zoneout=0.1, proj_size=H // 2) if heavy else {}
+    lstm = nlm.LSTM(H, H, bidirectional=heavy, device="meta", dtype=dtype, **options)
+    marks = (meta(20, dtype=torch.int64), meta(3, 20, dtype=torch.bool)) if heavy else ()
+    with mock.patch.object(regimes, "tiles_for", lambda *_: [tile]):
+        train(lstm, meta(3, 20, H, dtype=dtype), None, *marks)
+
+
+def tiles_of(rule, chip, dtype, kernel=""):
+    problems = [
+        Problem(kernel, dtype, rows, depth) for rows in (0, 64, 16) for depth in (256, 4096)
+    ]
     return list(dict.fromkeys(tile for problem in problems for tile in rule(chip, problem)))
 
 
-def every_tile(arch):
-    chip, found = TARGETS[arch], []
-
-    def attempt(tile, precision, launch, *args, **options):
-        torch.backends.cuda.matmul.fp32_precision = precision
-        with compiling_for(chip) as compiled, force(tile):
-            launch(*args, **options)
-        found.extend(facts(compiled, tile=str(tile), dtype=str(args[0]), precision=precision))
-
+def head_jobs(chip):
+    """A job is a tile, a precision, a function and its arguments, of which the dtype is first."""
     tiles = tiles_of(tiling.candidates, chip, torch.bfloat16)
     for tile in tiles:
-        attempt(tile, "ieee", head_kernels, torch.bfloat16, gradient=tile == tiles[0])
-    attempt(tiles[0], "ieee", softmax_kernel, torch.bfloat16, D=200)
-    for tile in tiles_of(step_tiling.candidates, chip, torch.bfloat16):
-        attempt(tile, "ieee", step_kernels, torch.bfloat16, torch.bfloat16)
-    # TF32 changes the instructions and not the operands, so the largest tile stands for the rest.
-    for rule, launch, args in (
-        (tiling.candidates, head_kernels, (torch.float32,)),
-        (step_tiling.candidates, step_kernels, (torch.float32, torch.float32)),
-    ):
-        tiles = tiles_of(rule, chip, torch.float32)
-        for tile, precision in [(tiles[0], "tf32"), *((tile, "ieee") for tile in tiles)]:
-            attempt(tile, precision, launch, *args)
-    attempt(tiles[1], "ieee", step_kernels, torch.float32, torch.float16)  # as under autocast
-
-    small = Case("", SOFTMAX, 16, 4096, V, bias=True, softcap=30.0)
+        yield tile, "ieee", head_kernels, torch.bfloat16, tile == tiles[0]
+    yield tiles[0], "ieee", softmax_kernel, torch.bfloat16, 200
+    # TF32 changes the instructions and not the operands, so one tile stands for the rest.
+    tiles = tiles_of(tiling.candidates, chip, torch.float32)
+    for tile, precision in [(tiles[0], "tf32"), *((tile, "ieee") for tile in tiles)]:
+        yield tile, precision, head_kernels, torch.float32
     for changes in (
         {},
         {"op": LOSS, "every_option": True},
@@ -116,40 +138,88 @@ def every_tile(arch):
         {"op": SAMPLE, "backward": False, "top_p": 0.9},
         {"op": KL, "features": 2048},
     ):
-        with mock.patch.object(tiling, "launch"):  # only the kernels that take no tile are left
-            compiled = compile_case(dataclasses.replace(small, **changes), chip)
-        found += facts(compiled, tile="", dtype="torch.bfloat16", precision="ieee")
+        yield None, "ieee", untiled_kernels, torch.bfloat16, changes
+
+
+def untiled_kernels(dtype, changes):
+    case = dataclasses.replace(Case("", SOFTMAX, 16, 4096, V, bias=True, softcap=30.0), **changes)
+    tensors = make_tensors(case, torch.device("meta"))
+    with mock.patch.object(tiling, "launch"):
+        stepper(ours(case, tensors), tensors)()
+
+
+def recurrent_jobs(chip):
+    for dtype, precision in ((torch.bfloat16, "ieee"), (torch.float32, "tf32")):
+        for kernel, kind in ((step_tiling.ELMAN, nlm.RNNCell), ("lstm", nlm.LSTMCell)):
+            for tile in tiles_of(step_tiling.candidates, chip, dtype, kernel):
+                yield tile, precision, step_kernel, dtype, kind
+    yield None, "ieee", autocast_step, torch.float32
+    yield None, "ieee", step_backward, torch.float32
+    for H, dtype, precision in (
+        (64, torch.bfloat16, "ieee"),
+        (512, torch.bfloat16, "ieee"),
+        (200, torch.float32, "tf32"),
+    ):
+        shape = regimes.Shape("lstm", dtype, precision, 20, H, H, 1, False, False)
+        seen = set()
+        for tile in regimes.candidates(chip, shape):
+            regime = regimes.regime_of(tile)
+            if H > 64 or regime == regimes.ALONE:
+                # The rule only estimates what options need, and may move on to a later tile.
+                heavy = dtype == torch.bfloat16 and regime not in seen
+                yield None, precision, walk_kernels, dtype, tile, H, heavy
+            seen.add(regime)
+
+
+def every_tile(arch, part, turn, turns):
+    """Of each `turns` jobs in a row, the one whose `turn` it is."""
+    chip, found = TARGETS[arch], []
+    jobs = list({"head": head_jobs, "recurrent": recurrent_jobs}[part](chip))
+    for tile, precision, launch, dtype, *args in jobs[int(turn) % int(turns) :: int(turns)]:
+        torch.backends.cuda.matmul.fp32_precision = precision
+        torch.backends.cudnn.rnn.fp32_precision = precision
+        with compiling_for(chip) as compiled, force(tile) if tile else contextlib.nullcontext():
+            launch(dtype, *args)
+        found += facts(compiled, tile=str(tile or args), dtype=str(dtype), precision=precision)
     return found
 
 
-def benchmark_shapes():
-    """Every kernel of every benchmark case on an H100, with the tile that it would really take."""
+def benchmark_shapes(*names):
+    """Every kernel of these cases on an H100, with the tile that it would really take."""
     return [
         fact
         for case in eager_cases(GPU_CASES)
+        if case.name in names
         for fact in facts(compile_case(case, H100), case=case.name)
     ]
 
 
 def special_values():
     """The compiler turns a size or stride of 1 into a constant, and the interpreter does not."""
-    names = ("loss-keep", "loss-recompute", "loss-smooth", "kl-reverse", "softmax", "step-tanh")
+    names = ("loss-keep", "loss-recompute", "loss-smooth", "kl-reverse", "softmax", "step-lstm")
+    layers = [ops.LSTM, dataclasses.replace(ops.GRU, T=1).under(regimes.STEPPED)]
     sample = ops.Op("linear_sample", ops.head_tensors, "_survey")
-    every = [*map(ops.OPS.get, names), sample.given(min_p=0.1), sample.given(top_k=1, top_p=0.5)]
+    samples = [sample.given(min_p=0.1), sample.given(top_k=1, top_p=0.5)]
     with compiling_for(H100) as compiled:
-        for op in every:
+        for op in (*map(ops.OPS.get, names), *samples, *layers):
             for size, frozen in (((1, 1, 1), ()), ((2, 0, 3), ("input", "weight_hh", "bias_ih"))):
-                tensors = {n: t.to("meta") for n, t in op.make(*size, 1.0).items()}
+                tensors = op.tensors(SimpleNamespace(device="meta"), size=size)
                 with op.planning():
                     frozen = set(tensors) if op.function == sample.function else frozen
                     run(op.formula(), leaves(tensors, frozen, torch.bfloat16))
     return facts(compiled)
 
 
+def split_walk():
+    with compiling_for(H100) as compiled:
+        lstm = nlm.LSTM(768, 768, device="meta", dtype=torch.float16)
+        train(lstm, meta(1024, 16, 768, dtype=torch.float16))
+    return facts(compiled)
+
+
 def rows_of_200():
-    x = meta(200, 200, dtype=torch.bfloat16)
     with compiling_for(TARGETS["sm_80"]) as compiled:
-        elman.elman_step(x, x, x, x, None, None, "tanh", x.dtype)
+        step_kernel(torch.bfloat16, H=200)
         softmax_kernel(torch.bfloat16, D=200)
     return facts(compiled)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nlm.bench.cases import GPU_CASES
+from nlm.bench.cases import GPU_CASES, eager_cases
 from nlm.kernels.runtime.chips import TARGETS
 from tests.contract.ops import OPS
 
@@ -18,11 +18,12 @@ ROOT = Path(__file__).parents[2]
 KERNELS = {
     name
     for path in (ROOT / "kernels").rglob("*.py")
-    for name in re.findall(r"launch(?:_tiles)?\(\s*(_\w+),", path.read_text(encoding="utf-8"))
+    for name in re.findall(r"(?:launch|launch_tiles|Prepared)\(\s*(_\w+),", path.read_text("utf-8"))
 }
 LARGE = {"_exponentials", "_recomputed_gradient", "_survey"}
-PRODUCTS = LARGE | {"_target_scores", "_elman_step", "_elman_gradients"}
-TRAINING = {case.name for case in GPU_CASES if case.rows > 64}
+PRODUCTS = LARGE | {"_target_scores", "_step", "_products"}
+WALKS = {"_walk", "_walk_back"}
+TRAINING = {case.name for case in GPU_CASES if case.op.startswith("linear_") and case.rows > 64}
 TENSOR_CORES = {"wgmma", "mma.sync", "tcgen05.mma", "v_mfma"}
 
 
@@ -61,23 +62,38 @@ def assert_no_spills(kernel):
     assert kernel["spilled"] == 0, f"spills: {kernel}"
 
 
+@pytest.mark.parametrize("part, turns", [("head", 2), ("recurrent", 6)])
 @pytest.mark.parametrize("arch", TARGETS)
-def test_every_tile_fits_its_chip(compile_with, arch):
-    kernels = compile_with("every_tile", arch)
-    assert {kernel["kernel"] for kernel in kernels} == KERNELS > PRODUCTS
+def test_every_tile_fits_its_chip(compile_with, request, arch, part, turns):
+    """Without --all-compiles, the chips and versions share the tiles out between them."""
+    turn = list(TARGETS).index(arch) + ("oldest" in request.node.name) * (turns // 2)
+    turns = 1 if request.config.getoption("--all-compiles") else turns
+    kernels = compile_with("every_tile", arch, part, str(turn), str(turns))
+    assert kernels
     for kernel in kernels:
         assert_fits(kernel, arch)
         instructions = set(kernel["instructions"])
         assert not instructions & {"atom.", "red."}, kernel
-        if kernel["kernel"] in PRODUCTS and "bfloat16" in kernel["dtype"]:
-            assert instructions & TENSOR_CORES, kernel
-        # The interpreter ignores TF32, so only this can see it.
-        if kernel["kernel"] in PRODUCTS and not TARGETS[arch].is_amd:
-            assert ("tf32" in instructions) == (kernel["precision"] == "tf32"), kernel
+        # A walk's launch for the cell alone has no product.
+        if kernel["kernel"] in PRODUCTS | WALKS and (kernel["products"] or part == "head"):
+            assert instructions & TENSOR_CORES or "bfloat16" not in kernel["dtype"], kernel
+            # The interpreter ignores TF32, so only this can see it.
+            if not TARGETS[arch].is_amd:
+                assert ("tf32" in instructions) == (kernel["precision"] == "tf32"), kernel
+
+
+def test_a_split_walk_acquires_what_its_team_wrote(compile_with):
+    kernels = compile_with("split_walk")
+    assert {kernel["kernel"] for kernel in kernels} == WALKS
+    for kernel in kernels:
+        assert_fits(kernel, "sm_90")
+        assert_no_spills(kernel)
+        assert any(name.endswith(".acquire") for name in kernel["instructions"]), kernel
 
 
 def test_benchmark_shapes_on_an_h100(compile_with):
-    kernels = compile_with("benchmark_shapes")
+    heads = [case.name for case in eager_cases(GPU_CASES) if case.op.startswith("linear_")]
+    kernels = compile_with("benchmark_shapes", *heads)
     large = [k for k in kernels if k["kernel"] in LARGE and k["case"] in TRAINING]
     assert {kernel["case"] for kernel in large} == TRAINING
     for kernel in kernels:
@@ -91,7 +107,7 @@ def test_benchmark_shapes_on_an_h100(compile_with):
 
 
 def test_sizes_of_0_and_1(compile_with):
-    assert {kernel["kernel"] for kernel in compile_with("special_values")} == KERNELS > PRODUCTS
+    assert {kernel["kernel"] for kernel in compile_with("special_values")} == KERNELS > WALKS
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the suite runs on the GPU")

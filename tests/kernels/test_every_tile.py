@@ -13,20 +13,20 @@ from nlm.kernels.recurrent import tiling as step
 from nlm.kernels.runtime.chips import TARGETS, chip_of, simulate
 from nlm.kernels.runtime.tiles import Problem, force
 from tests.contract.checks import check
-from tests.contract.ops import LOG_SOFTMAX, LOSS, SMOOTH, STEP, TOPK, each
+from tests.contract.ops import LOG_SOFTMAX, LOSS, LSTM_STEP, SMOOTH, STEP, TOPK, each
 
 GPU = torch.cuda.is_available()
 CHIPS = [chip_of(torch.device("cuda", 0))] if GPU else list(TARGETS.values())
 
 
-def every_tile(rule):
+def every_tile(rule, kernel=""):
     pairs = {
         (tile, dtype): f"{tile.rows}x{tile.columns}x{tile.depth}-{tile.warps}w{tile.stages}s-{name}"
         for chip in CHIPS
         for name, dtype in (("bfloat16", torch.bfloat16), ("float32", torch.float32))
         for rows in (16, 64, 0)
         for depth in (256, 4096)
-        for tile in rule(chip, Problem("", dtype, rows, depth))
+        for tile in rule(chip, Problem(kernel, dtype, rows, depth))
     }
     return pytest.mark.parametrize("tile, dtype", pairs, ids=pairs.values())
 
@@ -64,11 +64,18 @@ def test_sample_tiles(kernels, tile, dtype):
     assert "_survey" in kernels.launched
 
 
-@every_tile(step.candidates)
+@every_tile(step.candidates, step.ELMAN)
 def test_step_tiles(kernels, tile, dtype):
     size = (tile.rows + 3, 2 * tile.depth + 8, tile.depth + tile.columns + 1)
     with force(tile):
         check(STEP, kernels, STEP.tensors(kernels, dtype, size))
+
+
+@every_tile(step.candidates, "lstm")
+def test_gated_step_tiles(kernels, tile, dtype):
+    size = (tile.rows + 3, tile.depth + 8, tile.columns + 1)
+    with force(tile):
+        check(LSTM_STEP, kernels, LSTM_STEP.tensors(kernels, dtype, size))
 
 
 def test_loss_on_more_token_blocks_than_a_group(kernels):

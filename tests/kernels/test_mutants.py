@@ -34,7 +34,7 @@ MUTANTS = {
         "is off by|Segmentation fault|illegal memory",
     ),
     "tile size": (
-        "recurrent/elman.py",
+        "recurrent/step.py",
         "count_tiles(H, tile.columns)",
         "count_tiles(H, 2 * tile.columns)",
         ACCURACY + "test_matches_float64[kernels-flat-float32-step-tanh]",

@@ -6,11 +6,9 @@ import json
 import pytest
 import torch
 
-from nlm.fallback import recurrent as step_twins
 from nlm.fallback.head import launchers as head_twins
 from nlm.kernels.head import launchers, tiling
 from nlm.kernels.head.operands import Extras, Head, Partials
-from nlm.kernels.recurrent import elman
 from nlm.kernels.runtime import tiles
 from nlm.kernels.runtime.chips import TARGETS
 from nlm.reference import exact
@@ -58,8 +56,8 @@ def test_batch_sizes_fall_into_three_classes():
 
 
 def test_each_twin_takes_its_launchers_arguments():
-    pairs = [(getattr(launchers, name), getattr(head_twins, name)) for name in launchers.__all__]
-    for launcher, twin in [*pairs, (elman.elman_step, step_twins.elman_step)]:
+    for name in launchers.__all__:
+        launcher, twin = getattr(launchers, name), getattr(head_twins, name)
         parameters = inspect.signature(launcher).parameters.values()
         required = [p.name for p in parameters if p.default is p.empty]
         assert required == list(inspect.signature(twin).parameters)

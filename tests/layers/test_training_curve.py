@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from nlm.models.elman import ElmanModel
+from nlm.models.recurrent import RecurrentModel
 from nlm.text.corpus import make_corpus, read_text
 from nlm.training import loop
 
@@ -17,12 +17,13 @@ PTB = Path(__file__).parents[3] / "shared/data/ptb/ptb.train.txt"
 class PlainModel(nn.Module):
     def __init__(self, V, H):
         super().__init__()
-        self.embedding, self.cell, self.head = nn.Embedding(V, H), nn.RNNCell(H, H), nn.Linear(H, V)
+        self.embedding, self.layer, self.head = nn.Embedding(V, H), nn.LSTM(H, H), nn.Linear(H, V)
         self.embedding.weight = self.head.weight
 
     def forward(self, ids, targets, state):
-        states = [state := self.cell(x, state) for x in self.embedding(ids)]
-        return cross_entropy(self.head(torch.cat(states)), targets.flatten()), state.detach()
+        output, (h, c) = self.layer(self.embedding(ids), state)
+        loss = cross_entropy(self.head(output).flatten(0, 1), targets.flatten())
+        return loss, (h.detach(), c.detach())
 
 
 @pytest.mark.skipif(not PTB.exists(), reason="needs Penn Treebank in ../shared/data/ptb")
@@ -31,10 +32,10 @@ def test_loss_curve_on_penn_treebank(kernels):
     V = len(corpus.vocabulary)
     assert V > 9900
     batches = loop.windows(corpus.train.to(kernels.device), batch=16, window=3)
-    ours, plain = ElmanModel(V, 32).to(kernels.device), PlainModel(V, 32).to(kernels.device)
+    ours, plain = (m.to(kernels.device) for m in (RecurrentModel("lstm", V, 32), PlainModel(V, 32)))
     plain.load_state_dict(ours.state_dict())
     curves = [torch.stack(list(loop.train(model, batches, 20))) for model in (ours, plain)]
     assert kernels.launched.count("_exponentials") == 20
-    assert kernels.launched.count("_elman_step") == 60
+    assert kernels.launched.count("_walk_back") == 20
     torch.testing.assert_close(*curves, rtol=1e-5, atol=0)
     assert curves[0][-3:].mean() < curves[0][0] - 0.2

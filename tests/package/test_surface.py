@@ -19,6 +19,12 @@ ROOT = Path(__file__).parents[2]
 LAST = "temperature=1.0, softcap=None, memory_budget=None"
 HEAD = f"linear_bias=None, {LAST}"
 LAYER = "in_features, vocab_size, bias=True, device=None, dtype=None"
+STEP = "input, hx, weight_ih, weight_hh, bias_ih=None, bias_hh=None, *"
+CELL = "(input_size, hidden_size, bias=True, device=None, dtype=None)"
+SIZES = "input_size, hidden_size, num_layers=1"
+STACK = "bias=True, batch_first=False, dropout=0.0, bidirectional=False"
+OPTIONS = "device=None, dtype=None, *, layer_norm=False, zoneout=0.0, weight_dropout=0.0"
+SEQUENCES = "self, input, hx=None, lengths=None, resets=None"
 SIGNATURES = {
     "backend": "(name)",
     "LinearSoftmax": f"({LAYER}, *, softcap=None, memory_budget=None)",
@@ -30,7 +36,17 @@ SIGNATURES = {
     "MultiTokenHead.forward": "(self, input, target=None, embeddings=None, *, ignore_index=-100, "
     "label_smoothing=0.0, z_loss=0.0, skip_ignored=True, per_depth=False, temperature=1.0)",
     "RNNCell": "(input_size, hidden_size, bias=True, nonlinearity='tanh', device=None, dtype=None)",
-    "RNNCell.forward": "(self, input, hx=None)",
+    "RNNCell.forward": "(self, input, hx=None, resets=None)",
+    "GRUCell": CELL,
+    "GRUCell.forward": "(self, input, hx=None, resets=None)",
+    "LSTMCell": CELL,
+    "LSTMCell.forward": "(self, input, hx=None, resets=None)",
+    "RNN": f"({SIZES}, nonlinearity='tanh', {STACK}, {OPTIONS})",
+    "RNN.forward": f"({SEQUENCES})",
+    "GRU": f"({SIZES}, {STACK}, {OPTIONS})",
+    "GRU.forward": f"({SEQUENCES})",
+    "LSTM": f"({SIZES}, {STACK}, proj_size=0, {OPTIONS})",
+    "LSTM.forward": f"({SEQUENCES}, *, return_cells=False)",
     "functional.linear_softmax": f"(input, linear_weight, *, {HEAD})",
     "functional.linear_log_softmax": f"(input, linear_weight, *, {HEAD})",
     "functional.linear_cross_entropy": "(input, linear_weight, target, *, linear_bias=None, "
@@ -45,8 +61,9 @@ SIGNATURES = {
     "linear_bias=None, teacher_bias=None, divergence='forward', beta=None, reduction='mean', "
     "token_weight=None, skip_ignored=True, temperature=1.0, softcap=None, teacher_softcap=None, "
     "memory_budget=None)",
-    "functional.rnn_step": "(input, hx, weight_ih, weight_hh, bias_ih=None, bias_hh=None, *, "
-    "nonlinearity='tanh')",
+    "functional.rnn_step": f"({STEP}, nonlinearity='tanh', resets=None)",
+    "functional.gru_step": f"({STEP}, resets=None)",
+    "functional.lstm_step": f"({STEP}, resets=None)",
 }
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 # A package may import only those that come after it.
@@ -97,10 +114,16 @@ def test_the_names_in_a_multi_token_checkpoint():
     assert list(head.state_dict()) == ["weight", "bias", *(f"depths.0.{p}.weight" for p in parts)]
 
 
+def test_the_names_in_a_normalised_layers_checkpoint():
+    theirs = list(torch.nn.LSTM(2, 3).state_dict())
+    ours = [f"{name}_l0" for name in ("gain_ih", "gain_hh", "gain_cell", "shift_cell")]
+    assert list(nlm.LSTM(2, 3, layer_norm=True).state_dict()) == theirs + ours
+
+
 @pytest.mark.parametrize(
     "line",
     [
-        "train FILE --tokens characters --steps 3 --seed 1 --device cpu --json",
+        "train FILE --model lstm --tokens characters --steps 3 --seed 1 --device cpu --json",
         "bench --op rnn_step --quick --out FILE --device cpu --json",
     ],
 )

@@ -1,0 +1,108 @@
+"""What the recurrent launchers and their twins take. This module does not import Triton."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+NORM_EPSILON = 1e-5
+
+
+@dataclass(frozen=True)
+class Cell:
+    """What the code around a cell has to know of it.
+
+    A cell sees its pre-activations as `slots` blocks of H. The first `gates` are the sums of the
+    input's and the state's products. For the last `apart` gates they hold the input's alone, and
+    the state's follow in slots of their own.
+    """
+
+    gates: int
+    apart: int = 0
+    memory: bool = False  # whether it carries a cell state, c, beside h
+
+    @property
+    def slots(self) -> int:
+        return self.gates + self.apart
+
+
+CELLS = {
+    "tanh": Cell(gates=1),
+    "relu": Cell(gates=1),
+    "sigmoid": Cell(gates=1),
+    "gru": Cell(gates=3, apart=1),
+    "lstm": Cell(gates=4, memory=True),
+}
+
+
+class Step(NamedTuple):
+    """One step's operands, for G gates."""
+
+    x: Tensor  # (B, D)
+    h: Tensor  # (B, H)
+    c: Tensor | None
+    w_ih: Tensor  # (G·H, D)
+    w_hh: Tensor  # (G·H, H)
+    b_ih: Tensor | None
+    b_hh: Tensor | None
+    resets: Tensor | None  # (B,)
+
+
+class Weights(NamedTuple):
+    """One layer's parameters, each with a first axis of directions. h is P wide, and c is H."""
+
+    w_ih: Tensor  # (G·H, D)
+    w_hh: Tensor  # (G·H, P)
+    b_ih: Tensor | None
+    b_hh: Tensor | None
+    w_hr: Tensor | None  # (P, H)
+    gain_ih: Tensor | None
+    gain_hh: Tensor | None
+    gain_cell: Tensor | None
+    shift_cell: Tensor | None
+
+
+class Marks(NamedTuple):
+    """What befalls each row and token. Tokens are numbered as they lie in the input."""
+
+    lengths: Tensor | None  # (B,)
+    offsets: Tensor | None  # (T,): each step's first token, in a packed sequence
+    resets: Tensor | None  # (N,)
+    # Zoneout: booleans (directions, N, width) for what keeps its old value, or their float32 mean.
+    keep_h: Tensor | None
+    keep_c: Tensor | None
+
+
+class Layer(NamedTuple):
+    """One layer's operands. `flat` and `from_flat` carry them through autograd and `torch.ops`."""
+
+    x: Tensor  # (T, B, D), or (B, T, D) if batch_first, or (N, D) if packed
+    h: Tensor  # (directions, B, P)
+    c: Tensor | None  # (directions, B, H)
+    weights: Weights
+    marks: Marks
+    cell: str
+    batch_first: bool
+
+    def flat(self) -> list[Any]:
+        return [self.x, self.h, self.c, *self.weights, *self.marks]
+
+    @property
+    def T(self) -> int:
+        offsets = self.marks.offsets
+        return self.x.shape[int(self.batch_first)] if offsets is None else offsets.shape[0]
+
+
+def from_flat(tensors: Any, cell: str, batch_first: bool) -> Layer:
+    x, h, c, *rest = tensors
+    return Layer(x, h, c, Weights(*rest[:-5]), Marks(*rest[-5:]), cell, batch_first)
+
+
+class Saved(NamedTuple):
+    """What a walk keeps for backward, each (directions, N, width). Inference has only `z`."""
+
+    z: Tensor  # the slots, before any activation
+    h: Tensor | None  # the state that entered each step
+    c: Tensor | None
+    unnormalised: Tensor | None  # the state's product
+    unprojected: Tensor | None  # the cell's output

@@ -1,0 +1,124 @@
+"""The launchers of a layer's walk through time, forward and backward."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nlm.kernels.recurrent import regimes
+from nlm.kernels.recurrent.backward import _walk_back
+from nlm.kernels.recurrent.cells import FUNCTIONS
+from nlm.kernels.recurrent.exchange import SPACING
+from nlm.kernels.recurrent.forward import _walk
+from nlm.kernels.recurrent.operands import CELLS, Layer, Saved, Weights
+from nlm.kernels.runtime.chips import chip_of
+from nlm.kernels.runtime.launch import Prepared, launch_in_turn, layer_precision
+
+
+class Pulled(NamedTuple):
+    """What a walk back leaves for the parameters' gradients, each (directions, N, width)."""
+
+    z: Tensor
+    unnormalised: Tensor | None
+    projected: Tensor | None  # dh before zoneout
+    cell_norm: Tensor | None  # each token's share of the gain's gradient, then of the shift's
+
+
+def shape_of(layer: Layer) -> regimes.Shape:
+    directions, B, P = layer.h.shape
+    H, dtype = layer.weights.w_hh.shape[1] // CELLS[layer.cell].gates, layer.x.dtype
+    precision = layer_precision(dtype)
+    normalises = layer.weights.gain_hh is not None
+    return regimes.Shape(
+        layer.cell, dtype, precision, B, H, P, directions, normalises, layer.batch_first
+    )
+
+
+def _run(
+    start: Callable[..., Prepared], layer: Layer, weights: Weights, saved: Saved, backward: bool,
+    unproven: bool,
+) -> None:  # fmt: skip
+    """Take the first tile that fits. `start` prepares a kernel, given what depends on the tile."""
+    shape, device = shape_of(layer), layer.x.device
+    chip, rounds = chip_of(device), layer.T + backward
+    if shape.B == 0:
+        return
+    common = (layer.T, shape.B, saved.z.shape[1], weights, layer.marks, saved)
+    for tile in regimes.tiles_for(chip, shape, backward, unproven):
+        teams, split = shape.teams(tile), regimes.regime_of(tile) == regimes.SPLIT
+        counters = layer.x.new_zeros(teams * SPACING.value, dtype=torch.int64) if split else None
+        phases = [
+            start(common, counters, constants, regimes.options_for(chip, tile, constants))
+            for constants in regimes.launches(shape._replace(B=0), tile, backward)
+        ]
+        # The rule only estimates shared memory. The compiler knows.
+        if all(phase.shared_memory <= chip.shared_memory for phase in phases):
+            break
+    at_once = regimes.teams_at_once(chip, shape, tile)
+    for first in range(0, teams, at_once):
+        programs = min(at_once, teams - first) * shape.shares(tile)
+        steps = range(1 if tile.resident else rounds)
+        launch_in_turn(phases, programs, ((step, first) for step in steps))
+
+
+def _scratch(layer: Layer, wanted: bool, blocks: int, dtype: torch.dtype) -> Tensor | None:
+    shape = shape_of(layer)
+    size = (shape.directions, shape.B, blocks * shape.H)
+    return torch.empty(size, dtype=dtype, device=layer.x.device) if wanted else None
+
+
+def walk(
+    layer: Layer, saved: Saved, y: Tensor, cells: Tensor | None, unproven: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Fill `y`, `cells` and `saved`, whose z holds the input's products. Gives the final h and c.
+
+    Operands are contiguous. `unproven` allows the split regime on a chip that has not shown it.
+    """
+    weights, device, dtype = layer.weights, y.device, y.dtype
+    states = torch.empty((2, *layer.h.shape), dtype=dtype, device=device)
+    states[layer.T % 2].copy_(layer.h)
+    memory = (
+        None
+        if layer.c is None
+        else layer.c.new_empty(layer.c.shape, dtype=torch.float32).copy_(layer.c)
+    )
+    regrouped = _scratch(layer, weights.gain_hh is not None, CELLS[layer.cell].gates, torch.float32)
+    unprojected = _scratch(layer, weights.w_hr is not None, 1, dtype)
+
+    def start(common: tuple, counters: Tensor | None, constants: Any, options: dict) -> Prepared:
+        return Prepared(
+            _walk, device, (0, 0), *common, states, memory, y, cells, regrouped, unprojected,
+            counters, FUNCTIONS[layer.cell][0], constants, **options,
+        )  # fmt: skip
+
+    _run(start, layer, weights, saved, False, unproven)
+    return states[0], memory
+
+
+def walk_back(
+    layer: Layer,
+    saved: Saved,
+    upstream: tuple[Tensor, Tensor | None],
+    states: tuple[Tensor, Tensor | None],
+    out: Pulled,
+    unproven: bool,
+) -> None:
+    """Fill `out` from the gradients of y and the cells.
+
+    `states` are the float32 gradients of the final h and c, and become those of the initial ones.
+    """
+    w = layer.weights
+    regrouped = _scratch(layer, w.gain_hh is not None, 1, torch.float32)
+    # Tensor cores take a weight best with its reduced axis contiguous, and every step reads it.
+    w_hh = w.w_hh.unflatten(1, (CELLS[layer.cell].gates, -1)).mT.contiguous()
+    w_hr = None if w.w_hr is None else w.w_hr.mT.contiguous()
+    weights = w._replace(w_hh=w_hh, w_hr=w_hr)
+
+    def start(common: tuple, counters: Tensor | None, constants: Any, options: dict) -> Prepared:
+        return Prepared(
+            _walk_back, layer.x.device, (0, 0), *common, *states, *upstream, out, regrouped,
+            counters, FUNCTIONS[layer.cell][1], constants, **options,
+        )  # fmt: skip
+
+    _run(start, layer, weights, saved, True, unproven)

@@ -1,0 +1,136 @@
+"""One layer, joined to autograd and `torch.compile`.
+
+To the compiler a layer is one op on either backend. A traced loop would compile again for every
+length.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlm.fallback.recurrent import walk as fallback
+from nlm.functional.recurrent import passes
+from nlm.functional.recurrent.arguments import WAY_OUT
+from nlm.functional.wiring import (
+    graph_is_spent,
+    opaque,
+    refuse_double_backward,
+    refuse_transforms,
+    spread,
+    wants_gradient,
+)
+from nlm.kernels.recurrent.operands import Layer, Saved, from_flat
+
+NAME = "a recurrent layer on the kernels"
+
+
+def run_layer(layer: Layer, cells: bool, backend: str) -> list[Tensor]:
+    """The output and the final h. Then, where they exist, the final c and every c.
+
+    `backend` is "torch", or the setting under which the kernels were chosen.
+    """
+    if backend == "torch" and not torch.compiler.is_compiling():
+        return fallback.walk(layer, cells)
+    refuse_transforms(NAME, WAY_OUT)
+    x, *rest = tensors = layer.flat()
+    if any(wants_gradient(tensor) for tensor in tensors) or torch.jit.is_tracing():
+        return list(_Layer.apply(layer.cell, layer.batch_first, cells, backend, *tensors))
+    return recurrent_layer(x, rest, layer.cell, layer.batch_first, cells, backend, False)
+
+
+def _present(saved: Saved) -> list[Tensor]:
+    return [tensor for tensor in saved if tensor is not None]
+
+
+def _empty_results(
+    x: Tensor, rest: list[Any], cell: str, batch_first: bool, cells: bool, backend: str, save: bool
+) -> list[Tensor]:
+    layer = from_flat((x, *rest), cell, batch_first)
+    saved = _present(passes.empty_saved(layer, save)) if save and backend != "torch" else []
+    return passes.empty_results(layer, cells) + saved
+
+
+@opaque(_empty_results)
+def recurrent_layer(
+    x: Tensor,
+    rest: list[Tensor | None],
+    cell: str,
+    batch_first: bool,
+    cells: bool,
+    backend: str,
+    save: bool,
+) -> list[Tensor]:
+    """`run_layer`'s results, and then what backward needs."""
+    layer = from_flat((x, *rest), cell, batch_first)
+    if backend == "torch":
+        return [result.contiguous() for result in fallback.walk(layer, cells)]
+    results, saved = passes.forward(layer, cells, save, unproven=backend == "triton")
+    return results + (_present(saved) if save else [])
+
+
+def _empty_gradients(x: Tensor, rest: list[Any], *others: Any) -> list[Tensor]:
+    return [t.new_empty(t.shape) for t, want in zip((x, *rest), others[-1], strict=True) if want]
+
+
+@opaque(_empty_gradients)
+def recurrent_layer_backward(
+    x: Tensor,
+    rest: list[Tensor | None],
+    saved: list[Tensor],
+    upstream: list[Tensor],
+    cell: str,
+    batch_first: bool,
+    backend: str,
+    spent: bool,
+    wanted: list[bool],
+) -> list[Tensor]:
+    tensors = [x, *rest]
+    if backend == "torch":
+        return _by_recomputing(tensors, upstream, cell, batch_first, wanted)
+    layer = from_flat(tensors, cell, batch_first)
+    gradients = passes.backward(
+        layer, Saved._make(spread(saved, passes.saved_parts(layer))), upstream,
+        from_flat(wanted, cell, batch_first), spent, unproven=backend == "triton",
+    )  # fmt: skip
+    return [g for g, want in zip(gradients, wanted, strict=False) if want and g is not None]
+
+
+def _by_recomputing(
+    tensors: list[Any], upstream: list[Tensor], cell: str, batch_first: bool, wanted: list[bool]
+) -> list[Tensor]:
+    """Autograd is switched off inside an op, but `torch.func` has its own."""
+
+    def again(*trained: Tensor) -> list[Tensor]:
+        given = zip(tensors, spread(list(trained), wanted), strict=True)
+        layer = from_flat([old if new is None else new for old, new in given], cell, batch_first)
+        return fallback.walk(layer, cells=len(upstream) > 3)
+
+    trained = (tensor for tensor, want in zip(tensors, wanted, strict=True) if want)
+    pull = torch.func.vjp(again, *trained)[1]
+    return [g.clone(memory_format=torch.contiguous_format) for g in pull(upstream)]
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, cell: str, batch_first: bool, cells: bool, backend: str, *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        results = recurrent_layer(
+            tensors[0], list(tensors[1:]), cell, batch_first, cells, backend, True
+        )
+        count = 2 + (tensors[2] is not None) + cells
+        ctx.save_for_backward(*tensors, *results[count:])
+        ctx.settings = (cell, batch_first, backend)
+        return tuple(results[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward(NAME, WAY_OUT)
+        wanted = list(ctx.needs_input_grad[4:])
+        x, *kept = ctx.saved_tensors
+        rest, saved = kept[: len(wanted) - 1], kept[len(wanted) - 1 :]
+        gradients = recurrent_layer_backward(
+            x, rest, saved, list(upstream), *ctx.settings, graph_is_spent(), wanted
+        )
+        return None, None, None, None, *spread(gradients, wanted)

@@ -1,0 +1,154 @@
+"""A stack of recurrent layers: its state, its random masks, and the choice of backend."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout
+
+from nlm.fallback.modes import transforming
+from nlm.fallback.product import wide
+from nlm.fallback.recurrent import native
+from nlm.functional.backends import chosen_backend
+from nlm.functional.checks import check_shape, common_dtype
+from nlm.functional.recurrent.arguments import check_memory, split_state
+from nlm.functional.recurrent.layer_ops import run_layer
+from nlm.functional.recurrent.sequences import Sequences, check_batch_sizes
+from nlm.kernels.recurrent.operands import CELLS, Layer, Marks, Weights
+
+# How a state dict names the fields of `Weights`, before the layer and direction.
+NAMES = (
+    *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
+    *("gain_ih", "gain_hh", "gain_cell", "shift_cell"),
+)
+
+
+class Stack(NamedTuple):
+    cell: str
+    layers: int
+    directions: int
+    D: int
+    H: int
+    P: int  # the width of h
+    bias: bool
+    layer_norm: bool
+    training: bool
+    dropout: float
+    weight_dropout: float
+    zoneout: tuple[float, float]  # of h and c
+
+    def suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: self.directions]
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every parameter, in the order that torch.nn keeps its own."""
+        cell, H, P = CELLS[self.cell], self.H, self.P
+        rows, shapes = cell.gates * H, {}
+        for layer in range(self.layers):
+            width = self.directions * P if layer else self.D
+            each = [(rows, width), (rows, P), (rows,), (rows,), (P, H), *[(rows,)] * 2, *[(H,)] * 2]
+            exists = [True, True, self.bias, self.bias, P != H]
+            exists += [self.layer_norm] * 2 + [self.layer_norm and cell.memory] * 2
+            for suffix in self.suffixes(layer):
+                for name, shape, present in zip(NAMES, each, exists, strict=True):
+                    if present:
+                        shapes[name + suffix] = shape
+        return shapes
+
+
+def _initial_state(stack: Stack, sequences: Sequences, hx: Any, dtype: torch.dtype) -> list[Tensor]:
+    x, memory, count = sequences.x, CELLS[stack.cell].memory, stack.layers * stack.directions
+    if hx is None:
+        B = sequences.batch[0] if sequences.batch else 1
+        return [x.new_zeros((count, B, n), dtype=dtype) for n in (stack.P, stack.H)[: 1 + memory]]
+    h, c = split_state(hx) if memory else (hx, None)
+    name, because = "hx[0]" if memory else "hx", "the layers, input's batch and the hidden size"
+    common_dtype(("input", name), (x, h))
+    check_shape(name, h, (count, *sequences.batch, stack.P), because)
+    if not memory:
+        return [sequences.state_in(h.to(dtype))]
+    check_memory(c, x, dtype, (count, *sequences.batch, stack.H), because)
+    assert c is not None
+    return [sequences.state_in(h.to(dtype)), sequences.state_in(c)]
+
+
+def _zoneout(stack: Stack, x: Tensor, rate: float, width: int) -> Tensor | None:
+    if rate == 0:
+        return None
+    if not stack.training:
+        return x.new_full((), rate, dtype=wide(x.dtype))
+    size = (stack.directions, math.prod(x.shape[:-1]), width)
+    return x.new_empty(size, dtype=torch.bool).bernoulli_(rate)
+
+
+def _by_layers(
+    stack: Stack,
+    sequences: Sequences,
+    state: list[Tensor],
+    parameters: dict[str, Tensor],
+    cells: bool,
+    backend: str,
+) -> list[Tensor]:
+    x, lengths, offsets = sequences.ragged()
+    results = []
+    initial = zip(*(part.split(stack.directions) for part in state), strict=True)
+    for layer, (h, *c) in enumerate(initial):
+        if layer and stack.training:
+            x = dropout(x, stack.dropout)
+        weights = []
+        for name in NAMES:
+            each = [parameters[name + s] for s in stack.suffixes(layer) if name + s in parameters]
+            weights.append(torch.stack(each) if len(each) > 1 else each[0][None] if each else None)
+        keeps = [
+            _zoneout(stack, x, *pair)
+            for pair in zip(stack.zoneout, (stack.P, stack.H), strict=True)
+        ]
+        marks = Marks(lengths, offsets, sequences.resets, keeps[0], keeps[1])
+        operands = Layer(
+            x, h, c[0] if c else None, Weights._make(weights), marks, stack.cell,
+            sequences.batch_first,
+        )  # fmt: skip
+        x, *rest = run_layer(operands, cells, backend)
+        results.append(rest)
+    joins = (torch.cat, torch.cat, torch.stack)
+    return [
+        x,
+        *(join(parts) for join, parts in zip(joins, zip(*results, strict=True), strict=False)),
+    ]
+
+
+def run_stack(
+    stack: Stack, sequences: Sequences, hx: Any, parameters: dict[str, Tensor], cells: bool
+) -> tuple[Any, ...]:
+    """The output and the final state, in the forms of the input and `hx`. Then every cell state."""
+    dtype = common_dtype(("input", *parameters), (sequences.x, *parameters.values()))
+    for name, shape in stack.shapes().items():
+        check_shape(name, parameters[name], shape, "the layer's sizes")
+    state = _initial_state(stack, sequences, hx, dtype)
+    backend = chosen_backend(sequences.x, dtype)
+
+    sequences.x = sequences.x.to(dtype)
+    parameters = {name: tensor.to(dtype) for name, tensor in parameters.items()}
+    if stack.training and stack.weight_dropout:
+        for name in [name for name in parameters if name.startswith("weight_hh")]:
+            parameters[name] = dropout(parameters[name], stack.weight_dropout)
+
+    memory = CELLS[stack.cell].memory
+    extras = cells or stack.layer_norm or any(stack.zoneout)
+    marked = sequences.lengths is not None or sequences.resets is not None
+    # PyTorch's op would round c at every step, and the compiler would unroll it.
+    unsuited = (memory and dtype != wide(dtype)) or torch.compiler.is_compiling() or transforming()
+    if backend == "torch" and stack.cell in native.OPS and not (extras or marked or unsuited):
+        sizes = None if sequences.packed is None else sequences.packed.batch_sizes
+        if sizes is not None:
+            check_batch_sizes(sizes, len(sequences.x), sequences.batch[0])
+        y, *final = native.run(
+            stack.cell, sequences.x, sizes, state, list(parameters.values()), stack.bias,
+            stack.layers, stack.dropout * stack.training, stack.training, sequences.batch_first,
+        )  # fmt: skip
+    else:
+        y, *final = _by_layers(stack, sequences, state, parameters, cells, backend)
+    h, *c = (sequences.state_out(part) for part in final[:2])
+    results = (sequences.output(y), (h, c[0]) if memory else h)
+    return (*results, sequences.tokens_out(final[2])) if cells else results

@@ -1,0 +1,95 @@
+"""A step on the kernels, joined to autograd and `torch.compile`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlm.functional.recurrent.arguments import WAY_OUT
+from nlm.functional.wiring import (
+    opaque,
+    refuse_double_backward,
+    refuse_transforms,
+    spread,
+    wants_gradient,
+)
+from nlm.kernels.recurrent.operands import CELLS, Step
+
+
+def _name(cell: str) -> str:
+    return f"{'rnn' if CELLS[cell].gates == 1 else cell}_step on the kernels"
+
+
+def on_kernels(step: Step, cell: str, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    refuse_transforms(_name(cell), WAY_OUT)
+    if any(wants_gradient(tensor) for tensor in step) or torch.jit.is_tracing():
+        state = _Step.apply(cell, dtype, *step)
+    else:
+        state = recurrent_step(step.x, list(step[1:]), cell, dtype, False)
+    return state[0], None if step.c is None else state[1]
+
+
+def _empty_state(
+    x: Tensor, rest: list[Any], cell: str, dtype: torch.dtype, save: bool
+) -> list[Tensor]:
+    """Room for the new h, the new c if there is one, and the slots if they are saved."""
+    (B, H), c, device = rest[0].shape, rest[1], x.device
+    results = [torch.empty((B, H), dtype=dtype, device=device)]
+    if c is not None:
+        results.append(torch.empty((B, H), dtype=c.dtype, device=device))
+    if save:
+        results.append(torch.empty((B, CELLS[cell].slots * H), dtype=dtype, device=device))
+    return results
+
+
+@opaque(_empty_state)
+def recurrent_step(
+    x: Tensor, rest: list[Tensor | None], cell: str, dtype: torch.dtype, save: bool
+) -> list[Tensor]:
+    import nlm.kernels.recurrent.step as kernels
+
+    step, results = Step._make((x, *rest)), _empty_state(x, rest, cell, dtype, save)
+    new_c = None if step.c is None else results[1]
+    kernels.advance(step, cell, results[0], new_c, results[-1] if save else None)
+    return results
+
+
+def _empty_gradients(
+    z: Tensor, upstream: list[Tensor], operands: list[Any], cell: str, wanted: list[bool]
+) -> list[Tensor]:
+    return [
+        torch.empty(operand.shape, dtype=operand.dtype, device=z.device)
+        for operand, want in zip(operands, wanted, strict=True)
+        if want
+    ]
+
+
+@opaque(_empty_gradients)
+def recurrent_step_backward(
+    z: Tensor, upstream: list[Tensor], operands: list[Tensor | None], cell: str, wanted: list[bool]
+) -> list[Tensor]:
+    import nlm.kernels.recurrent.step as kernels
+
+    gradients = _empty_gradients(z, upstream, operands, cell, wanted)
+    dc = upstream[1] if CELLS[cell].memory else None
+    kernels.pull(
+        Step._make(operands), cell, z, upstream[0], dc, Step._make(spread(gradients, wanted))
+    )
+    return gradients
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cell: str, dtype: torch.dtype, *operands: Any) -> tuple[Tensor, ...]:
+        *state, z = recurrent_step(operands[0], list(operands[1:]), cell, dtype, True)
+        ctx.save_for_backward(z, *operands)
+        ctx.cell = cell
+        return tuple(state)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward(_name(ctx.cell), WAY_OUT)
+        z, *operands = ctx.saved_tensors
+        wanted = list(ctx.needs_input_grad[2:])
+        gradients = recurrent_step_backward(z, list(upstream), operands, ctx.cell, wanted)
+        return None, None, *spread(gradients, wanted)

@@ -1,0 +1,136 @@
+"""The public steps: their arguments, and the choice of backend."""
+
+from typing import Any
+
+from torch import Tensor
+
+from nlm.fallback.recurrent import cells as fallback
+from nlm.functional.backends import takes_kernels
+from nlm.functional.checks import ShapeError, check_shape, common_dtype
+from nlm.functional.recurrent.arguments import check_memory, check_resets, split_state
+from nlm.functional.recurrent.step_ops import on_kernels
+from nlm.kernels.recurrent.operands import CELLS, Step
+
+NAMES = ("input", "hx", "weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+def check_nonlinearity(nonlinearity: str, names: tuple[str, ...] = tuple(fallback.ELMAN)) -> None:
+    if nonlinearity not in names:
+        raise ValueError(f"nonlinearity is {nonlinearity!r}, and must be one of {names}")
+
+
+def rnn_step(
+    input: Tensor,
+    hx: Tensor | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    *,
+    nonlinearity: str = "tanh",
+    resets: Tensor | None = None,
+) -> Tensor:
+    """One Elman step, f(input @ weight_ih.T + bias_ih + hx @ weight_hh.T + bias_hh).
+
+    `input` is (B, D) and `hx` is (B, H), or (D,) and (H,); None stands for zeros. The weights are
+    (H, D) and (H, H), and the biases (H,). f is "tanh", "relu" or "sigmoid". Where the boolean
+    `resets`, of shape (B,), is true, the row's state is zeroed before the step. The result is
+    shaped like `hx`, in the operands' dtype or autocast's.
+
+    >>> x, h, eye = torch.tensor([1.0, -4.0]), torch.tensor([2.0, 1.0]), torch.eye(2)
+    >>> rnn_step(x, h, eye, eye, nonlinearity="relu")
+    tensor([3., 0.])
+    """
+    check_nonlinearity(nonlinearity)
+    return take_step(nonlinearity, input, hx, weight_ih, weight_hh, bias_ih, bias_hh, resets)
+
+
+def gru_step(
+    input: Tensor,
+    hx: Tensor | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    *,
+    resets: Tensor | None = None,
+) -> Tensor:
+    """One step of `torch.nn.GRUCell`. The arguments are `rnn_step`'s, with 3H rows for H.
+
+    >>> zeros = torch.zeros(6, 2)
+    >>> gru_step(torch.ones(2), torch.tensor([2.0, 4.0]), zeros, zeros)
+    tensor([1., 2.])
+    """
+    return take_step("gru", input, hx, weight_ih, weight_hh, bias_ih, bias_hh, resets)
+
+
+def lstm_step(
+    input: Tensor,
+    hx: tuple[Tensor, Tensor] | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    *,
+    resets: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """One step of `torch.nn.LSTMCell`. The arguments are `rnn_step`'s, with 4H rows for H.
+
+    `hx` and the result are pairs (h, c). c may be float32 beside 16-bit operands, and comes back in
+    the dtype that it came in.
+
+    >>> zeros, state = torch.zeros(8, 2), (torch.zeros(2), torch.tensor([2.0, 4.0]))
+    >>> h, c = lstm_step(torch.ones(2), state, zeros, zeros)
+    >>> c
+    tensor([1., 2.])
+    """
+    return take_step("lstm", input, hx, weight_ih, weight_hh, bias_ih, bias_hh, resets)
+
+
+def take_step(
+    cell: str,
+    input: Tensor,
+    hx: Any,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None,
+    bias_hh: Tensor | None,
+    resets: Tensor | None,
+) -> Any:
+    kind = CELLS[cell]
+    h, c = split_state(hx) if kind.memory else (hx, None)
+    state = input if hx is None else h  # a stand-in, until the zeros' shape is known
+    dtype = common_dtype(NAMES, (input, state, weight_ih, weight_hh, bias_ih, bias_hh))
+    shape, weight_shape = input.shape, weight_ih.shape
+    if len(shape) not in (1, 2):
+        raise ValueError(f"input has shape {tuple(shape)}, and needs (B, D) or (D,)")
+    if len(weight_shape) != 2 or weight_shape[1] != shape[-1] or weight_shape[0] % kind.gates:
+        rows = f"{kind.gates}H".removeprefix("1")
+        raise ShapeError(
+            f"weight_ih has shape {tuple(weight_shape)}, and needs ({rows}, {shape[-1]}) "
+            "to match input"
+        )
+    width, batched = weight_shape[0], len(shape) == 2
+    H = width // kind.gates
+    state_shape = (shape[0], H) if batched else (H,)
+    if hx is None:
+        h = input.new_zeros(state_shape, dtype=dtype)
+        c = h if kind.memory else None
+    check_shape("hx", h, state_shape, "input and weight_ih")
+    if kind.memory:
+        check_memory(c, input, dtype, state_shape, "input and weight_ih")
+    check_shape("weight_hh", weight_hh, (width, H), "weight_ih")
+    if bias_ih is not None:
+        check_shape("bias_ih", bias_ih, (width,), "weight_ih")
+    if bias_hh is not None:
+        check_shape("bias_hh", bias_hh, (width,), "weight_ih")
+    if resets is not None:
+        check_resets(resets, input)
+
+    if not batched:
+        input, h, c, resets = (t if t is None else t[None] for t in (input, h, c, resets))  # type: ignore[assignment]
+    step = Step(input, h, c, weight_ih, weight_hh, bias_ih, bias_hh, resets)
+    h, c = (on_kernels if takes_kernels(input, dtype) else fallback.advance)(step, cell, dtype)
+    if c is None:
+        return h if batched else h[0]
+    return (h, c) if batched else (h[0], c[0])

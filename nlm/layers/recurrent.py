@@ -1,0 +1,224 @@
+"""Recurrent layers over whole sequences."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from nlm.functional.recurrent.sequences import read_sequences
+from nlm.functional.recurrent.stack import Stack, run_stack
+from nlm.functional.recurrent.steps import check_nonlinearity
+from nlm.kernels.recurrent.operands import CELLS
+
+MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU", "gru": "GRU", "lstm": "LSTM"}
+
+
+def _rate(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} is {value!r}, and must be a number from 0 to 1")
+    return float(value)
+
+
+class Recurrent(nn.RNNBase):
+    """Layers of any cell. The compiler would refuse a subclass of `nn.LSTM` or its kin."""
+
+    def __init__(
+        self,
+        cell: str,
+        *args: Any,
+        layer_norm: bool = False,
+        zoneout: float | tuple[float, float] = 0.0,
+        weight_dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(layer_norm, bool):
+            raise TypeError(f"layer_norm is {layer_norm!r}, and must be True or False")
+        if CELLS[cell].memory and isinstance(zoneout, tuple | list) and len(zoneout) == 2:
+            zoneout = (_rate("zoneout[0]", zoneout[0]), _rate("zoneout[1]", zoneout[1]))
+        else:
+            zoneout = _rate("zoneout", zoneout)
+        weight_dropout = _rate("weight_dropout", weight_dropout)
+        super().__init__(MODES.get(cell, "RNN_TANH"), *args, **kwargs)
+        self.cell, self.layer_norm = cell, layer_norm
+        self.zoneout, self.weight_dropout = zoneout, weight_dropout
+
+        # torch.nn knows nothing of normalisation, or of a new cell's gates.
+        for name, shape in self._stack().shapes().items():
+            if not hasattr(self, name) or getattr(self, name).shape != shape:
+                setattr(
+                    self, name, nn.Parameter(self.get_parameter("weight_ih_l0").new_empty(shape))
+                )
+                self._initialise(name, getattr(self, name))
+
+    def _initialise(self, name: str, parameter: Tensor) -> None:
+        if name.startswith(("gain_", "shift_")):
+            nn.init.constant_(parameter, float(name.startswith("gain_")))
+        else:
+            bound = 1 / math.sqrt(self.hidden_size)
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def reset_parameters(self) -> None:
+        for name, parameter in self.named_parameters():
+            self._initialise(name, parameter)
+
+    def flatten_parameters(self) -> None:
+        """Pack the weights for cuDNN, which only the fallback calls."""
+        if getattr(self, "cell", None) in MODES:
+            super().flatten_parameters()
+
+    def extra_repr(self) -> str:
+        options = {
+            name: getattr(self, name) for name in ("layer_norm", "zoneout", "weight_dropout")
+        }
+        return super().extra_repr() + "".join(f", {k}={v}" for k, v in options.items() if v)
+
+    def _stack(self) -> Stack:
+        zoneout = self.zoneout
+        if not isinstance(zoneout, tuple):
+            zoneout = (zoneout, zoneout if CELLS[self.cell].memory else 0.0)
+        return Stack(
+            self.cell, self.num_layers, 1 + bool(self.bidirectional), self.input_size,
+            self.hidden_size, self.proj_size or self.hidden_size, self.bias, self.layer_norm,
+            self.training, self.dropout, self.weight_dropout, zoneout,
+        )  # fmt: skip
+
+    def _run(
+        self, input: Any, hx: Any, lengths: Tensor | None, resets: Tensor | None, cells: bool
+    ) -> Any:
+        stack = self._stack()
+        sequences = read_sequences(input, self.input_size, self.batch_first, lengths, resets)
+        # Pruning, parametrizations and `functional_call` all replace the attributes.
+        parameters = {name: getattr(self, name) for name in stack.shapes()}
+        return run_stack(stack, sequences, hx, parameters, cells)
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+    ) -> Any:
+        return self._run(input, hx, lengths, resets, False)
+
+
+class RNN(Recurrent):
+    """`torch.nn.RNN`, with the further options of `LSTM`.
+
+    `layer(input, hx)` takes (T, B, D) and (layers · directions, B, H). It gives the output,
+    (T, B, directions · H), and the final state.
+
+    >>> output, h = RNN(8, 32, num_layers=2)(torch.randn(10, 4, 8))
+    >>> output.shape, h.shape
+    (torch.Size([10, 4, 32]), torch.Size([2, 4, 32]))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        layer_norm: bool = False,
+        zoneout: float = 0.0,
+        weight_dropout: float = 0.0,
+    ) -> None:
+        check_nonlinearity(nonlinearity, ("tanh", "relu"))
+        super().__init__(
+            nonlinearity, input_size, hidden_size, num_layers, bias, batch_first, dropout,
+            bidirectional, 0, device, dtype,
+            layer_norm=layer_norm, zoneout=zoneout, weight_dropout=weight_dropout,
+        )  # fmt: skip
+        self.nonlinearity = nonlinearity
+
+
+class GRU(Recurrent):
+    """`torch.nn.GRU`, with the further options of `LSTM`. Its shapes are those of `RNN`.
+
+    >>> resets = torch.zeros(10, 4, dtype=torch.bool)
+    >>> resets[5] = True
+    >>> gru, x = GRU(8, 32), torch.randn(10, 4, 8)
+    >>> torch.allclose(gru(x, resets=resets)[0][5:], gru(x[5:])[0], atol=1e-3)
+    True
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        layer_norm: bool = False,
+        zoneout: float = 0.0,
+        weight_dropout: float = 0.0,
+    ) -> None:
+        super().__init__(
+            "gru", input_size, hidden_size, num_layers, bias, batch_first, dropout,
+            bidirectional, 0, device, dtype,
+            layer_norm=layer_norm, zoneout=zoneout, weight_dropout=weight_dropout,
+        )  # fmt: skip
+
+
+class LSTM(Recurrent):
+    """`torch.nn.LSTM`, with layer normalisation, zoneout and dropout on the recurrent weight.
+
+    `layer(input, (h, c))` takes (T, B, D) and two of (layers · directions, B, H). It gives the
+    output, (T, B, directions · H), and the final (h, c). c may be float32 in a 16-bit layer.
+
+    `lengths`, integers (B,), end rows early. `resets`, booleans (T, B), zero a row's state before a
+    step. `return_cells` adds a third result: every c, as (layers, T, B, directions · H).
+
+    >>> lstm, x = LSTM(8, 32, layer_norm=True), torch.randn(10, 2, 8)
+    >>> output, (h, c) = lstm(x, lengths=torch.tensor([3, 10]))
+    >>> torch.equal(h[0, 0], output[2, 0]), output[3:, 0].any()
+    (True, tensor(False))
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        layer_norm: bool = False,
+        zoneout: float | tuple[float, float] = 0.0,
+        weight_dropout: float = 0.0,
+    ) -> None:
+        super().__init__(
+            "lstm", input_size, hidden_size, num_layers, bias, batch_first, dropout,
+            bidirectional, proj_size, device, dtype,
+            layer_norm=layer_norm, zoneout=zoneout, weight_dropout=weight_dropout,
+        )  # fmt: skip
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        *,
+        return_cells: bool = False,
+    ) -> Any:
+        return self._run(input, hx, lengths, resets, return_cells)

@@ -1,0 +1,209 @@
+"""Every cell and option gives the right result in every regime, and the split one cannot hang."""
+
+import dataclasses
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import nlm
+from nlm.kernels.recurrent import regimes, walk
+from nlm.kernels.recurrent.operands import Marks
+from nlm.kernels.recurrent.regimes import ALONE, REGIMES, SPLIT, STEPPED, Shape, regime_of
+from nlm.kernels.runtime import launch, tiles
+from nlm.kernels.runtime.chips import TARGETS, chip_of, simulate
+from nlm.kernels.runtime.schedule import shuffled
+from tests.contract.checks import assert_same_bits, check
+from tests.contract.ops import FULL_LSTM, GRU, LSTM, RNN, each
+
+GPU = torch.cuda.is_available()
+H100 = TARGETS["sm_90"]
+interpreted = pytest.mark.skipif(GPU, reason="it needs the interpreter")
+SMALL = (5, 8, 19)  # three programs share a split weight
+KINDS = {
+    "layers-relu": dataclasses.replace(RNN, function="relu", options={}),
+    "layers-lstm": LSTM,
+    "layers-gru": GRU.given(zoneout=(0.25, 0.0)),
+    "layers-gru-normalised": GRU.given(layer_norm=True, bidirectional=False),
+    "layers-projected": LSTM.given(proj_size=True),
+    "layers-full": FULL_LSTM,
+}
+
+
+def shape(cell, B, H, dtype=torch.bfloat16):
+    return Shape(cell, dtype, "ieee", B, H, H, 1, False, False)
+
+
+def best(chip, shape, unproven=True):
+    return regimes.tiles_for(chip, shape, False, unproven)[0]
+
+
+@each(KINDS)
+@pytest.mark.parametrize("regime", REGIMES)
+def test_every_option_in_every_regime(op, kernels, regime):
+    dtype = torch.float32 if op.function == "relu" or op is FULL_LSTM else torch.bfloat16
+    check(op.under(regime), kernels, op.tensors(kernels, dtype, SMALL))
+    if not GPU:  # where a launch that was prepared does not pass through Triton's `run`
+        assert (kernels.launched.count("_walk") == 1) == (regime != STEPPED)
+
+
+def every_tile():
+    chips = [chip_of(torch.device("cuda", 0))] if GPU else TARGETS.values()
+    found = {
+        (tile.rows, tile.columns, tile.parts, tile.resident): (tile, cell)
+        for cell in ("tanh", "lstm")
+        for chip in chips
+        for tile in regimes.candidates(chip, shape(cell, 20, 200))
+        if regime_of(tile) != ALONE
+    }
+    return pytest.mark.parametrize("tile, cell", found.values(), ids=map(str, found))
+
+
+@every_tile()
+def test_layers_on_every_tile(kernels, tile, cell):
+    op = dataclasses.replace(LSTM, function=cell, T=2, most=(99, 999))
+    with mock.patch.object(regimes, "tiles_for", lambda *_: [tile]):
+        check(
+            op, kernels, op.tensors(kernels, torch.bfloat16, (tile.rows + 1, 8, tile.columns + 3))
+        )
+
+
+@pytest.mark.parametrize("regime", [SPLIT, STEPPED])
+def test_layers_deeper_than_a_chunk(kernels, regime):
+    """More chunks than are in flight at once, and a last one that is partly empty."""
+    tile = tiles.Tile(16, 32, 32, warps=2, stages=1, parts=2, resident=int(regime == SPLIT))
+    op = dataclasses.replace(LSTM, T=2, most=(3, 70))
+    with mock.patch.object(regimes, "tiles_for", lambda *_: [tile]):
+        check(op, kernels, op.tensors(kernels, torch.bfloat16))
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize("B, H", [(16, 768), (64, 1024), (20, 1500), (300, 200)])
+@each({"layers-lstm": LSTM, "layers-full": FULL_LSTM})
+def test_the_exchange_is_ordered_on_hardware(op, kernels, B, H):
+    """A stale read shows as bits that differ between runs."""
+    op = dataclasses.replace(op, T=200)
+    tensors = op.tensors(kernels, torch.bfloat16, (B, 64, H), spread=0.5)
+    first = check(op, kernels, tensors)
+    for _ in range(2):
+        assert_same_bits(first, check(op, kernels, tensors))
+
+
+@interpreted
+@each({"layers-lstm": LSTM, "layers-full": FULL_LSTM.given(bidirectional=False)})
+def test_a_split_walk_gives_the_same_bits_under_any_schedule(op, kernels):
+    tensors, results = op.tensors(kernels, size=SMALL), []
+    for seed in range(1, 4):
+        with shuffled(seed):
+            results.append(check(op.under(SPLIT), kernels, tensors))
+        assert_same_bits(results[0], results[-1])
+
+
+@interpreted
+@pytest.mark.parametrize("module", ["forward", "backward"])
+def test_a_split_walk_is_wrong_without_its_barrier(kernels, monkeypatch, module):
+    monkeypatch.setattr(f"nlm.kernels.recurrent.{module}.wait", lambda *_: None)
+    with pytest.raises(AssertionError, match="is off by"):
+        check(LSTM.under(SPLIT), kernels, LSTM.tensors(kernels, size=SMALL))
+
+
+@interpreted
+def test_a_barrier_that_nobody_passes_is_reported(kernels, monkeypatch):
+    monkeypatch.setattr("nlm.kernels.recurrent.forward.arrive", lambda _, team, due, n: due + n)
+    with pytest.raises(Exception, match="deadlock"):
+        check(LSTM.under(SPLIT), kernels, LSTM.tensors(kernels, size=SMALL))
+
+
+@interpreted
+@pytest.mark.parametrize("multiprocessors, launches", [(2, 1), (1, 2)])
+def test_teams_that_do_not_fit_together_take_turns(kernels, multiprocessors, launches):
+    """Two directions, each a team of two programs."""
+    with simulate(dataclasses.replace(H100, multiprocessors=2 * multiprocessors)):
+        check(GRU.under(SPLIT), kernels, GRU.tensors(kernels, size=(5, 8, 16)))
+    assert kernels.launched.count("_walk") == launches
+
+
+@pytest.mark.parametrize("chip", TARGETS.values(), ids=TARGETS)
+def test_no_tile_has_a_program_wait_for_one_that_is_not_resident(chip):
+    for B in (1, 17, 64, 500):
+        for H in (1, 30, 128, 200, 768, 1500, 3000, 9000):
+            layer = shape("lstm", B, H)
+            choices = regimes.candidates(chip, layer)
+            assert regime_of(choices[-1]) == STEPPED
+            for tile in (tile for tile in choices if regime_of(tile) == SPLIT):
+                programs = regimes.teams_at_once(chip, layer, tile) * layer.shares(tile)
+                assert 0 < programs <= chip.multiprocessors
+
+
+def test_the_regime_follows_the_devices_limits():
+    sizes = (128, 768, 1500, 4096)
+    assert [regime_of(best(H100, shape("lstm", 16, H))) for H in sizes] == [
+        ALONE, SPLIT, SPLIT, STEPPED
+    ]  # fmt: skip
+    assert [regime_of(best(TARGETS["sm_86"], shape("lstm", 16, H))) for H in sizes] == [
+        SPLIT, STEPPED, STEPPED, STEPPED
+    ]  # fmt: skip
+    few = dataclasses.replace(H100, multiprocessors=16)
+    assert regime_of(best(few, shape("lstm", 16, 768))) == STEPPED
+
+
+def test_auto_splits_only_on_a_chip_whose_table_shows_that_it_works(monkeypatch):
+    layer = shape("lstm", 16, 768)
+    split, stepped = best(H100, layer), best(H100, layer, unproven=False)
+    assert (regime_of(split), regime_of(stepped)) == (SPLIT, STEPPED)
+    key = shape("gru", 16, 1024).problem().key()
+    for entry, wanted in ((stepped, stepped), (split, split)):
+        monkeypatch.setattr(tiles, "_tuned", lambda entry=entry: {"H100": {key: entry}})
+        assert best(H100, layer, unproven=False) == wanted
+        assert regime_of(best(TARGETS["sm_100"], layer, unproven=False)) == STEPPED
+
+
+@interpreted
+def test_a_tile_that_compiles_too_large_gives_way_to_the_next(kernels, monkeypatch):
+    def shared_memory(prepared):
+        return 2**20 * prepared.args[-1].persistent
+
+    monkeypatch.setattr(launch.Prepared, "shared_memory", property(shared_memory))
+    check(LSTM, kernels, LSTM.tensors(kernels, size=SMALL))
+    assert kernels.launched.count("_walk") == LSTM.T
+
+
+def test_a_prepared_kernel_is_launched_with_every_argument_in_order():
+    calls = []
+    compiled = {(7, 1, 1): lambda *args: calls.append(args)}
+    prepared = launch.Prepared(SimpleNamespace(), torch.device("cpu"), (0,), "a", "b", num_warps=2)
+    prepared.compiled = compiled
+    launch.launch_in_turn([prepared], 7, [(0,), (1,)])
+    assert calls == [(0, "a", "b"), (1, "a", "b")]
+
+
+@interpreted
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_layers_with_offsets_past_32_bits(kernels, batch_first):
+    """Only the last team runs, so the rest of the memory is never touched."""
+    B, T, H = 2**26 + 16, 2, 16
+    rnn, x = nlm.RNN(H, H, bias=False, batch_first=batch_first).half(), torch.randn(T, 16, H).half()
+    rnn.weight_ih_l0.data = torch.eye(H).half()
+    z, y = (torch.empty(B * T, H, dtype=torch.float16) for _ in range(2))
+
+    def last_rows(tokens):
+        return (
+            tokens.view(B, T, H)[-16:].transpose(0, 1)
+            if batch_first
+            else tokens.view(T, B, H)[:, -16:]
+        )
+
+    last_rows(z).copy_(x)
+    h = torch.empty(1, B, H, dtype=torch.float16)
+    weights = walk.Weights(*[rnn.weight_hh_l0.data[None]] * 2, *[None] * 7)
+    tokens = y.view(B, T, H) if batch_first else y.view(T, B, H)
+    layer = walk.Layer(tokens, h, None, weights, Marks(*[None] * 5), "tanh", batch_first)
+
+    def last_team(phases, programs, rounds):
+        launch.launch_in_turn(phases, 1, [(0, programs - 1)])
+
+    with mock.patch.object(walk, "launch_in_turn", last_team), mock.patch("torch.Tensor.copy_"):
+        walk.walk(layer, walk.Saved(z[None], *[None] * 4), y, None, True)
+    rnn.batch_first = False
+    torch.testing.assert_close(last_rows(y), rnn(x)[0])
