@@ -1,0 +1,54 @@
+"""The cell that the contributors' page adds, run from the page's own text."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import nlm
+from nlm.fallback.recurrent.cells import FORMULAS
+from nlm.kernels.recurrent.operands import CELLS
+from nlm.reference.error import relative_error
+from tests.contract.ops import in_regime
+from tests.layers.test_recurrent import with_gradients
+
+PAGE = Path(__file__).parents[2] / "docs/contributing.md"
+
+
+@pytest.fixture
+def layer(tmp_path):
+    functions = pytest.importorskip("nlm.kernels.recurrent.cells").FUNCTIONS
+    [code] = re.findall(r"## Adding a cell.*?```python\n(.*?)```", PAGE.read_text("utf-8"), re.S)
+    (tmp_path / "example.py").write_text(code, encoding="utf-8")
+    spec = importlib.util.spec_from_file_location("example", tmp_path / "example.py")
+    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
+    yield example.layer
+    for table in (CELLS, FORMULAS, functions):
+        del table["update"]
+
+
+def test_the_twin_is_the_formula(layer, fallback):
+    plain, x, h = type(layer)("update", 8, 5), torch.randn(1, 3, 8), torch.randn(1, 3, 5)
+    z = x @ plain.weight_ih_l0.T + plain.bias_ih_l0 + h @ plain.weight_hh_l0.T + plain.bias_hh_l0
+    u = z[..., :5].sigmoid()
+    torch.testing.assert_close(plain(x, h)[0], u * h + (1 - u) * z[..., 5:].tanh())
+
+
+@pytest.mark.parametrize("regime", ["alone", "split", "stepped"])
+def test_the_new_layers_kernels_match_its_twin(layer, kernels, monkeypatch, regime):
+    x = torch.randn(3, 2, 8, device=kernels.device, requires_grad=True)
+    lengths = torch.tensor([2, 3], device=kernels.device)
+
+    def run(layer, x):
+        outputs, gradients = with_gradients(layer(x, lengths=lengths), x, [*layer.parameters()])
+        return [*outputs, *gradients]
+
+    with in_regime(regime):
+        ours = run(layer.to(kernels.device), x)
+    assert "_walk_back" in kernels.launched
+    monkeypatch.undo()
+    with nlm.backend("torch"):
+        wanted = run(layer.double(), x.double())
+    assert all(relative_error(*pair) < 1e-5 for pair in zip(ours, wanted, strict=True))
