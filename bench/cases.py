@@ -1,181 +1,127 @@
-"""The shapes that are measured, their inputs, and the work that is timed."""
+"""The shapes that are measured."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
+from nlm.bench.case import Case
+from nlm.bench.ops import OPS
+from nlm.bench.ops.head import DECODING, KL, LOGPROBS, LOSS, SAMPLE, SOFTMAX, TOPK
+from nlm.bench.ops.recurrent import GATES, STEPS
+from nlm.bench.ops.training import TRAIN
 
-OPS = (
-    "linear_cross_entropy",
-    "linear_logprobs",
-    "linear_kl_div",
-    "linear_softmax",
-    "linear_topk",
-    "linear_sample",
-    "rnn_step",
+
+def in_graph(case: Case) -> Case:
+    return case if case.graph else replace(case, name=f"{case.name}-graph", graph=True)
+
+
+def is_launch_bound(case: Case) -> bool:
+    """Whether the host may take as long as a GPU. Packed sequences cannot be captured."""
+    small = case.op in (*STEPS, *DECODING) or OPS[case.op].work(case).flops < 1e10
+    return small and not case.packed
+
+
+def both_ways(*cases: Case) -> list[Case]:
+    """Launch-bound cases are timed eagerly, and again in a CUDA graph."""
+    twins = ([case, *[in_graph(case)] * is_launch_bound(case)] for case in cases)
+    return list(dict.fromkeys(each for pair in twins for each in pair))
+
+
+def _step(kind: str, B: int, H: int, backward: bool, dtype: str = "bfloat16") -> Case:
+    name = f"{kind}-step-{B}x{H}".removeprefix("rnn-") + "-train" * backward
+    return Case(name, f"{kind}_step", B, H, H, dtype, backward, bias=True)
+
+
+def _layer(name: str, kind: str, B: int, H: int, T: int, **options: Any) -> Case:
+    return Case(f"{name}-{kind}", kind, B, H, H, bias=True, steps=T, **options)
+
+
+def _decode(name: str, op: str, N: int, **filters: Any) -> Case:
+    return Case(f"{name}-{N}", op, N, 2048, 151_936, backward=False, **filters)
+
+
+def _forward(case: Case) -> Case:
+    return replace(case, name=f"{case.name}-forward", backward=False)
+
+
+_LAYERS = (
+    _layer("flashrnn", "lstm", 16, 768, 1024),
+    _layer("flashrnn-float16", "lstm", 16, 768, 1024, dtype="float16"),
+    *(_layer("ptb-small", kind, 20, 200, 35, layers=2) for kind in GATES),
+    *(_layer("ptb-small-float32", k, 20, 200, 35, layers=2, dtype="float32") for k in GATES),
+    _layer("ptb-large", "lstm", 20, 1500, 35, layers=2),
+    *(_layer("wide", kind, 64, 1024, 256) for kind in GATES),
+    *(_layer("agent", kind, 256, 128, 128, resets=True) for kind in ("gru", "lstm")),
+    _layer("packed", "lstm", 64, 512, 128, packed=True),
+    _layer("normalised", "lstm", 64, 512, 128, layer_norm=True),
 )
-LOSS, LOGPROBS, KL, SOFTMAX, TOPK, SAMPLE, STEP = OPS
-DECODING = (SOFTMAX, TOPK, SAMPLE)
-SPREAD = 3.0  # of the logits. On flat ones, approximate peers skip most of their backward pass.
-
-Tensors = dict[str, Tensor]
-Forward = Callable[[], Any]  # gives a tensor, or a tuple of them
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    op: str
-    rows: int  # N tokens, or B sequences
-    features: int  # D
-    width: int  # V words, or H hidden units
-    dtype: str = "bfloat16"
-    backward: bool = True
-    bias: bool = False
-    softcap: float | None = None
-    ignored: float = 0.0  # the share of targets
-    frozen: bool = False  # the weight takes no gradient
-    graph: bool = False  # time replays of a CUDA graph, which leaves the host's work out
-    every_option: bool = False  # both weights, smoothing, z-loss, a temperature and statistics
-    top_k: int | None = None
-    top_p: float | None = None
-
-    @property
-    def options(self) -> dict[str, Any]:
-        k = "k" if self.op == TOPK else "top_k"
-        options = {"softcap": self.softcap, k: self.top_k, "top_p": self.top_p}
-        if self.every_option:
-            options |= dict(label_smoothing=0.1, z_loss=1e-4, temperature=0.9, return_stats=True)
-        return {name: value for name, value in options.items() if value is not None}
-
-
-def _step(B: int, H: int, dtype: str, backward: bool, graph: bool = False) -> Case:
-    name = f"step-{B}x{H}" + "-train" * backward + "-graph" * graph
-    return Case(name, STEP, B, H, H, dtype, backward, bias=True, graph=graph)
-
-
-def _decode(name: str, op: str, N: int, graph: bool, **filters: Any) -> Case:
-    name = f"{name}-{N}" + "-graph" * graph
-    return Case(name, op, N, 2048, 151_936, backward=False, graph=graph, **filters)
-
+_FILTERS: list[tuple[str, str, dict[str, Any]]] = [
+    ("decode", SOFTMAX, {}),
+    ("sample", SAMPLE, {}),
+    ("topk", TOPK, {"top_k": 50}),
+    ("nucleus", SAMPLE, {"top_p": 0.95}),
+]
+_STEP_SIZES = [(B, H) for B in (1, 64) for H in (256, 1024)]
 
 # A run that is short of time takes them in this order.
-GPU_CASES = (
+GPU_DEFAULT = both_ways(
     Case("llama3-8b", LOSS, 4096, 4096, 128_256),
     Case("gemma2-2b", LOSS, 8192, 2304, 256_000, softcap=30.0),
     Case("gpt2", LOSS, 16_384, 768, 50_257),
     Case("word-lm", LOSS, 8192, 256, 33_278, bias=True),
     Case("scoring", LOGPROBS, 8192, 4096, 151_936),
     Case("finetune", LOSS, 8192, 4096, 128_256, ignored=0.6),
-    Case("llama3-8b-options", LOSS, 4096, 4096, 128_256, every_option=True),
-    *(_decode("decode", SOFTMAX, N, graph=False) for N in (1, 16, 64)),
-    *(_decode("sample", SAMPLE, N, graph=True) for N in (1, 16, 64)),
-    *(_decode("topk", TOPK, N, graph=True, top_k=50) for N in (1, 16, 64)),
-    *(_decode("nucleus", SAMPLE, N, graph=True, top_p=0.95) for N in (1, 16, 64)),
-    _decode("sample", SAMPLE, 1, graph=False),
-    *(
-        _step(B, H, "bfloat16", backward, graph)
-        for backward in (False, True)
-        for B in (1, 64)
-        for H in (256, 1024)
-        for graph in (True, False)
-    ),
     Case("finetune-frozen", LOSS, 8192, 4096, 128_256, ignored=0.6, frozen=True),
+    *_LAYERS,
+    Case("lstm-lm", TRAIN, 64, 1024, 33_278, steps=128, layers=2),
+    *(_decode(name, op, N, **filters) for name, op, filters in _FILTERS[:3] for N in (1, 16, 64)),
+    *(_step(kind, B, H, backward=False) for kind in GATES for B, H in _STEP_SIZES),
     Case("distil", KL, 4096, 2048, 128_256),
+)
+GPU_CASES = GPU_DEFAULT + both_ways(
+    Case("llama3-8b-options", LOSS, 4096, 4096, 128_256, every_option=True),
+    *(_decode(name, op, N, **filters) for name, op, filters in _FILTERS[3:] for N in (1, 16, 64)),
+    *map(_forward, _LAYERS),
+    *(_step(kind, B, H, backward=True) for kind in GATES for B, H in _STEP_SIZES),
 )
 
 _CPU = Case("cpu", LOSS, 2048, 256, 32_000, "float32")
 _CPU_DECODE = replace(_CPU, name="cpu-decode-16", op=SOFTMAX, rows=16, backward=False)
-CPU_CASES = (
+CPU_DEFAULT = [
     _CPU,
+    replace(_CPU, name="cpu-scoring-512", op=LOGPROBS, rows=512),
+    replace(_CPU, name="cpu-distil-256", op=KL, rows=256),
+    _CPU_DECODE,
+    replace(_CPU_DECODE, name="cpu-sample-16", op=SAMPLE),
+    replace(_CPU_DECODE, name="cpu-topk-16", op=TOPK, top_k=50),
+    *(_step(kind, 64, 256, False, "float32") for kind in GATES),
+    *(_layer("cpu-ptb-small", kind, 20, 200, 35, layers=2, dtype="float32") for kind in GATES),
+    _layer("cpu-agent", "gru", 64, 128, 64, resets=True, dtype="float32"),
+    Case("zaremba-small", TRAIN, 20, 200, 10_000, "float32", steps=20, layers=2),
+]
+CPU_CASES = [
+    *CPU_DEFAULT,
+    replace(_CPU, name="cpu-512", rows=512),
     replace(_CPU, name="cpu-ignored", ignored=0.6),
     replace(_CPU, name="cpu-options", every_option=True),
     replace(_CPU, name="cpu-scoring", op=LOGPROBS, rows=16_384, width=50_257),
     replace(_CPU, name="cpu-distil", op=KL),
-    _CPU_DECODE,
-    replace(_CPU_DECODE, name="cpu-sample-16", op=SAMPLE),
-    replace(_CPU_DECODE, name="cpu-topk-16", op=TOPK, top_k=50),
-    _step(64, 256, "float32", backward=False),
-    _step(64, 256, "float32", backward=True),
-)
+    _step("rnn", 64, 256, True, "float32"),
+    _layer("cpu-packed", "lstm", 20, 200, 35, packed=True, dtype="float32"),
+    _layer("cpu-normalised", "lstm", 20, 200, 35, layer_norm=True, dtype="float32"),
+]
+
 QUICK = {"cpu", "word-lm", "cpu-decode-16", "decode-1", "step-64x256", "step-64x256-graph"}
-
-
-def select(cases: tuple[Case, ...], op: str | None, quick: bool = False) -> list[Case]:
-    """The cases of `op`, or of all. An op without a quick case gives its first."""
-    chosen = [case for case in cases if op in (None, case.op)]
-    return ([case for case in chosen if case.name in QUICK] or chosen[:1]) if quick else chosen
-
-
-def eager_cases(cases: tuple[Case, ...]) -> list[Case]:
-    """Each case once, without its CUDA graph."""
-    bare = (replace(case, name=case.name.removesuffix("-graph"), graph=False) for case in cases)
-    return list(dict.fromkeys(bare))
+# Compiling takes longer than all the timing, so a default run does it for these alone.
+COMPILED_BY_DEFAULT = {"llama3-8b", "gemma2-2b", "gpt2", "word-lm", "sample-1-graph"}
 
 
 def shrink(case: Case) -> Case:
     """The same options and the same class of tile, at a size that the interpreter can run."""
-    return replace(case, rows=min(case.rows, 66), features=32, width=32 if case.op == STEP else 136)
-
-
-def make_tensors(case: Case, device: torch.device) -> Tensors:
-    """The op's arguments by name. The same case always gives the same values."""
-    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
-    N, D, V = case.rows, case.features, case.width
-
-    def normal(*shape: int, scale: float = 1.0, trained: bool = True) -> Tensor:
-        values = torch.randn(shape, generator=generator, device=device).mul_(scale)
-        return values.to(getattr(torch, case.dtype)).requires_grad_(trained and case.backward)
-
-    def uniform(size: int) -> Tensor:
-        return torch.rand(size, generator=generator, device=device)
-
-    tensors = {"input": normal(N, D)}
-    if case.op == STEP:
-        scale = (D + V) ** -0.5
-        tensors |= {"hx": normal(N, V), "weight_ih": normal(V, D, scale=scale)}
-        tensors["weight_hh"] = normal(V, V, scale=scale)
-        return tensors | {
-            name: normal(V, scale=0.1) for name in ("bias_ih", "bias_hh") if case.bias
-        }
-    tensors["linear_weight"] = normal(V, D, scale=SPREAD / D**0.5, trained=not case.frozen)
-    if case.bias:
-        tensors["linear_bias"] = normal(V)
-    if case.op == KL:  # the teacher is twice as wide
-        tensors["teacher_input"] = normal(N, 2 * D, trained=False)
-        tensors["teacher_weight"] = normal(V, 2 * D, scale=SPREAD / (2 * D) ** 0.5, trained=False)
-    if case.op in (LOSS, LOGPROBS):
-        dropped = uniform(N) < case.ignored
-        ids = torch.randint(V, (N,), generator=generator, device=device)
-        tensors["target" if case.op == LOSS else "index"] = ids.masked_fill(dropped, -100)
-    if case.every_option:
-        tensors |= {"weight": uniform(V) + 0.5, "token_weight": uniform(N) + 0.5}
-    return tensors
-
-
-def formula(module: object, case: Case) -> Callable[..., Any]:
-    """`module`'s function for a case. Scoring uses only the log-probabilities and the entropy."""
-    function, options = getattr(module, case.op), case.options
-    if case.op == LOGPROBS:
-        return lambda **tensors: function(**tensors, **options)[:2]
-    return lambda **tensors: function(**tensors, **options)
-
-
-def stepper(forward: Forward, tensors: Tensors) -> Callable[[], list[Tensor]]:
-    """Forward, and backward from its first output. Gives the outputs, and then the gradients."""
-    trained = [tensor for tensor in tensors.values() if tensor.requires_grad]
-    upstream: list[Tensor] = []
-
-    def step() -> list[Tensor]:
-        result = forward()
-        outputs = [result] if isinstance(result, Tensor) else list(result)
-        if not trained:
-            return outputs
-        if not upstream:
-            upstream.append(torch.ones_like(outputs[0]))
-        gradients = torch.autograd.grad(outputs[0], trained, upstream)
-        return [*(output.detach() for output in outputs), *gradients]
-
-    return step
+    vocabulary = "V" in OPS[case.op].sizes
+    return replace(
+        case,
+        rows=min(case.rows, 66 if case.steps == 1 else 5),
+        features=min(case.features, 32),
+        width=min(case.width, 136 if vocabulary else 32),
+        steps=min(case.steps, 3),
+    )

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from nlm.bench import timer
-from nlm.bench.cases import SPREAD, Case, make_tensors, stepper
-from nlm.bench.check import judge_for
-from nlm.bench.contenders import EAGER, OURS, YARDSTICKS, Contender
-from nlm.functional.backends import describe
+from nlm.bench.case import EAGER, OURS, Case, Entrant, is_yardstick
+from nlm.bench.memory import refuse_to_swap
+from nlm.bench.ops import OPS
+from nlm.bench.ops.head import SPREAD
 from nlm.reference.error import allowed_error
 
 PEER_ERROR = 0.2  # a peer may be coarse, and its row shows by how much. Beyond this it is wrong.
+UNTIMED = "ran; interpreter time is not a speed"
 
 
 @dataclass
@@ -25,48 +26,65 @@ class Row:
     note: str = ""  # why there is no time
 
 
+def ran(row: Row) -> bool:
+    return row.note in ("", UNTIMED)
+
+
+def takes_tf32(case: Case, device: torch.device) -> bool:
+    allowed = OPS[case.op].tf32.fp32_precision == "tf32"
+    return allowed and device.type == "cuda" and case.dtype == "float32"
+
+
 def measure(
-    case: Case, contenders: dict[str, Contender], device: torch.device, rounds: int
+    case: Case, contenders: dict[str, Entrant], device: torch.device, seconds: float | None
 ) -> list[Row]:
-    """A row for each contender. One that is missing, fails or is wrong gets a note and no time."""
-    dtype = getattr(torch, case.dtype)
-    tensors = make_tensors(case, device)
-    judge = judge_for(case, tensors)
+    """A row for each contender, timed for about `seconds` in all, or only checked.
+
+    One that is missing, fails or is wrong gets a note and no time.
+    """
+    op = OPS[case.op]
+    rounding = torch.float16 if takes_tf32(case, device) else case.torch_dtype  # the same bits
+    tensors = op.tensors(case, device)
+    judge = op.judge(case, tensors)
     graphed = case.graph and device.type == "cuda"
     rows = {name: Row(name) for name in contenders}
     calls: dict[str, timer.Call] = {}
     for name, row in rows.items():
         try:
-            forward = contenders[name](case, tensors)
-            step = stepper(forward, {} if name in YARDSTICKS else tensors)
-            if name in YARDSTICKS:
+            refuse_to_swap(case, name, device)
+            step = contenders[name](case, tensors)
+            if is_yardstick(name):
                 step()
             else:
                 error = judge(step())
                 row.error = error if math.isfinite(error) else None
                 limit = PEER_ERROR
                 if name.startswith(OURS):
-                    plain_error = rows.get(EAGER, Row(EAGER)).error or 0.0
-                    limit = allowed_error(plain_error, dtype, 6 * SPREAD)
+                    plain = rows.get(EAGER, Row(EAGER))
+                    limit = allowed_error((plain.error or 0) * ran(plain), rounding, 6 * SPREAD)
                 if error > limit:
                     row.note = f"wrong: off by {error:.2g}"
                     continue
-                row.peak_bytes = timer.peak_bytes(step, device)
+                if seconds is not None:
+                    row.peak_bytes = timer.peak_bytes(step, device)
             calls[name] = timer.captured(step) if graphed else step
         except Exception as failure:  # noqa: BLE001 (a peer can fail in any way, and its row says so)
             timer.wait_for(device)  # raises if the failure broke the device for everyone
-            row.note = f"{type(failure).__name__}: {failure}".splitlines()[0][:200]
+            row.note = _why(failure)
     del judge
 
-    interpreted = describe(device, dtype).endswith("interpreted")
-    for name, (seconds, spread) in timer.time_interleaved(calls, device, rounds).items():
-        if interpreted:
-            rows[name].note = "ran; interpreter time is not a speed"
-        else:
-            rows[name].seconds = seconds / (timer.GRAPH_CALLS if graphed else 1)
-            rows[name].spread = spread
+    if seconds is None:
+        for name in calls:
+            rows[name].note = UNTIMED
+    else:
+        for name, timing in timer.time_interleaved(calls, device, seconds).items():
+            rows[name].seconds = timing.seconds / (timer.GRAPH_CALLS if graphed else 1)
+            rows[name].spread = timing.spread
     return list(rows.values())
 
 
-def ran(row: Row) -> bool:
-    return not row.note or row.note.startswith("ran;")
+def _why(failure: Exception) -> str:
+    kinds = {ImportError: "missing", torch.OutOfMemoryError: "out of memory"}
+    kinds |= {MemoryError: "out of memory", NotImplementedError: "unsupported"}
+    kind = next((word for each, word in kinds.items() if isinstance(failure, each)), None)
+    return f"{kind or type(failure).__name__}: {failure}".splitlines()[0][:200]

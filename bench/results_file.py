@@ -1,77 +1,84 @@
 """Result files: what was measured, where and with what."""
 
-import datetime
-import importlib.metadata
 import json
-import platform
-import shutil
-import subprocess
+import math
+import typing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
-
-import nlm
-from nlm.bench.cases import Case
+from nlm.bench.case import DTYPES, FLOOR, Case, is_yardstick
+from nlm.bench.ceilings import Ceilings
 from nlm.bench.measure import Row
-from nlm.functional.backends import describe
+from nlm.bench.ops import OPS
+from nlm.bench.standing import best_peer, row_of, speed
 
-FORMAT = 1
-PEERS = ("liger-kernel", "cut-cross-entropy", "fla-core", "quack-kernels", "trl")
-LIBRARIES = ("torch", "triton", *PEERS)
-CHECKOUT = Path(__file__).resolve().parents[1]
+FORMAT = 2  # 1 had no ceilings, no sequences and nothing derived
+DERIVED = ("speed", "share_of_floor", "tokens_per_second")
+
+T = TypeVar("T")
 
 
 @dataclass
 class Results:
     environment: dict[str, Any]
     cases: dict[Case, list[Row]] = field(default_factory=dict)
+    ceilings: Ceilings | None = None
+
+    def floor(self, case: Case) -> float | None:
+        """Seconds: the bare products where those were timed, and otherwise the roofline's."""
+        if timed := row_of(self.cases[case], FLOOR).seconds:
+            return timed
+        return max(self.ceilings.limits(case).values()) if self.ceilings else None
+
+    def derived(self, case: Case, row: Row) -> dict[str, float | None]:
+        if not row.seconds or is_yardstick(row.contender):
+            return dict.fromkeys(DERIVED)
+        floor, tokens = self.floor(case), OPS[case.op].work(case).tokens
+        figures = (speed(row, best_peer(self.cases[case])), floor and floor / row.seconds)
+        return dict(zip(DERIVED, (*figures, tokens / row.seconds), strict=True))
 
     def as_json(self) -> dict[str, Any]:
         cases = [
-            {"case": asdict(case), "rows": [asdict(row) for row in rows]}
+            {"case": asdict(case), "rows": [asdict(row) | self.derived(case, row) for row in rows]}
             for case, rows in self.cases.items()
         ]
-        return {"format": FORMAT, "environment": self.environment, "cases": cases}
+        head = {"format": FORMAT, "environment": self.environment}
+        return head | {"ceilings": self.ceilings and asdict(self.ceilings), "cases": cases}
 
 
 def load_results(path: Path) -> Results:
-    saved = json.loads(path.read_text(encoding="utf-8-sig"))
-    if saved.get("format") != FORMAT:
-        raise ValueError(f"{path} has format {saved.get('format')!r}, and this nlm reads {FORMAT}")
-    cases = {Case(**each["case"]): [Row(**row) for row in each["rows"]] for each in saved["cases"]}
-    return Results(saved["environment"], cases)
+    """Raises ValueError, with the cause, for a file that cannot be used."""
+    try:
+        saved = json.loads(path.read_text(encoding="utf-8-sig"))
+        if saved["format"] not in range(1, FORMAT + 1):
+            raise ValueError(f"it has format {saved['format']!r}, and this nlm reads 1 to {FORMAT}")
+        results = Results(dict(saved["environment"]))
+        results.environment.get("versions", {}).items()
+        if saved.get("ceilings"):
+            results.ceilings = Ceilings(**saved["ceilings"])
+        for each in saved["cases"]:
+            case = _read(Case, each["case"])
+            if case.op not in OPS or case.dtype not in DTYPES:
+                raise ValueError(f"this nlm does not know {case.op!r} in {case.dtype!r}")
+            results.cases[case] = [_read(Row, row) for row in each["rows"]]
+            results.floor(case)
+        return results
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is not a result file: {cause}") from error
 
 
-def save_json(path: Path, content: object) -> None:
-    """Replace `path` in one step, so that a kill at any moment leaves a whole file."""
-    draft = path.with_name(path.name + ".part")
-    draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-    draft.replace(path)
-
-
-def describe_environment(device: torch.device) -> dict[str, Any]:
-    installed = {
-        found.name.replace("_", "-"): found for found in importlib.metadata.distributions()
-    }
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        capability = torch.backends.cpu.get_cpu_capability()
-        name = f"{platform.machine()} CPU ({capability}), {torch.get_num_threads()} threads"
-    return {
-        "device": name,
-        "backend": describe(device, torch.float32),
-        "date": datetime.date.today().isoformat(),
-        "commit": _commit(),
-        "versions": {"nlm": nlm.__version__}
-        | {library: installed[library].version for library in LIBRARIES if library in installed},
-    }
-
-
-def _commit() -> str | None:
-    if not (CHECKOUT / ".git").exists() or shutil.which("git") is None:
-        return None
-    command = ["git", "-C", str(CHECKOUT), "describe", "--always", "--dirty"]
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+def _read(kind: type[T], saved: dict[str, Any]) -> T:
+    record = kind(**{name: value for name, value in saved.items() if name not in DERIVED})
+    for name, hint in typing.get_type_hints(kind).items():
+        value = getattr(record, name)
+        if isinstance(value, int | float):
+            valid = 0 <= value < math.inf and (isinstance(value, hint) or isinstance(0.0, hint))
+        else:
+            valid = isinstance(value, hint)
+        if not valid:
+            raise ValueError(f"{name} is {value!r}")
+    return record

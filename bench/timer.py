@@ -12,13 +12,14 @@ import torch
 Call = Callable[[], object]
 
 SAMPLE_SECONDS = 0.01  # quick calls are repeated until a sample is this long
-LONGEST_SECONDS = 60.0  # slow calls stop after this long, though not before their third round
+FEWEST_ROUNDS, MOST_ROUNDS = 5, 41
 GRAPH_CALLS = 20
 
 
 class Timing(NamedTuple):
     seconds: float  # the median
     spread: float  # the interquartile range over the median
+    least: float
 
 
 def wait_for(device: torch.device) -> None:
@@ -29,10 +30,13 @@ def wait_for(device: torch.device) -> None:
 def time_interleaved(
     calls: dict[str, Call],
     device: torch.device,
-    rounds: int,
+    seconds: float,
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
-    """Wall time for one call of each. Taking turns spreads drift in clocks and heat over all."""
+    """Wall time for one call of each, from rounds that go on for about `seconds`.
+
+    Taking turns spreads drift in clocks and heat over all. The calls must be warm.
+    """
 
     def sample(call: Call, repeats: int) -> float:
         wait_for(device)
@@ -42,16 +46,20 @@ def time_interleaved(
         wait_for(device)
         return (clock() - start) / repeats
 
+    end = clock() + seconds
     repeats = {name: math.ceil(SAMPLE_SECONDS / sample(call, 1)) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    names, end = list(calls), clock() + LONGEST_SECONDS
-    for turn in range(rounds):
-        if turn >= 3 and clock() > end:
+    for turn in range(MOST_ROUNDS):
+        if turn >= FEWEST_ROUNDS and clock() > end:
             break
-        for name in reversed(names) if turn % 2 else names:
+        for name in reversed(calls) if turn % 2 else calls:
             samples[name].append(sample(calls[name], repeats[name]))
-    quartiles = {name: statistics.quantiles(s, method="inclusive") for name, s in samples.items()}
-    return {name: Timing(mid, (high - low) / mid) for name, (low, mid, high) in quartiles.items()}
+    return {name: _summarise(times) for name, times in samples.items()}
+
+
+def _summarise(times: list[float]) -> Timing:
+    low, median, high = statistics.quantiles(times, method="inclusive")
+    return Timing(median, (high - low) / median, min(times))
 
 
 def captured(call: Call) -> Call:

@@ -1,5 +1,6 @@
 import os
 from dataclasses import dataclass, field
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ if not GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 torch.backends.cudnn.rnn.fp32_precision = "ieee"  # its default is TF32
-collect_ignore = [] if HAS_TRITON else ["kernels", "bench/test_gpu_command.py"]
+collect_ignore = (
+    [] if HAS_TRITON else ["kernels", "bench/test_gpu_command.py", "bench/test_tune.py"]
+)
 
 ROUTES = {
     "fallback": ("torch", "cpu"),
@@ -26,6 +29,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-compiles", action="store_true", help="every tile, for every chip and Triton version"
     )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_tuned_cache(tmp_path_factory):
+    with mock.patch.dict(os.environ, NLM_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
 
 
 @dataclass
@@ -53,7 +62,7 @@ def watch_kernels(route, monkeypatch):
     from nlm.fallback.recurrent import cells, native, walk
     from nlm.kernels.head import exponentials, launchers
 
-    kind = type(exponentials._exponentials)
+    kind = type(exponentials.nlm_exponentials)
     plain_run = kind.run
 
     def run(self, *args, **options):

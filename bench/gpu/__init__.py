@@ -1,1 +1,1 @@
-"""`python -m nlm.bench.gpu`: tests, tile search and benchmarks in one visit to a GPU."""
+"""`python -m nlm.bench.gpu`: the commands and the tests, in one visit to a GPU."""

@@ -49,7 +49,7 @@ def _span(
 
 
 @triton.jit(do_not_specialize=["tiles", "offset"])
-def _combine(
+def nlm_combine(
     shifts: tl.tensor, sums: tl.tensor, target: tl.tensor, target_score: tl.tensor,
     stored: tl.tensor, losses: tl.tensor, row_shift: tl.tensor, row_others: tl.tensor,
     row_total: tl.tensor, row_log_total: tl.tensor, tiles: tl.tensor, V: tl.tensor,
@@ -96,7 +96,7 @@ def combine(
     N, tiles = partials.sums.shape
     totals = Totals(*(torch.empty(N, dtype=torch.float32, device=target.device) for _ in range(5)))
     launch(
-        _combine, (N,), target.device,
+        nlm_combine, (N,), target.device,
         partials.shifts, partials.sums, target, target_score, stored, *totals,
         tiles, 0 if stored is None else stored.shape[1], head.offset,
         0 if stored is None else stored.stride(0), head.coldness, head.softcap,
@@ -106,7 +106,7 @@ def combine(
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def _normalise(
+def nlm_normalise(
     out: tl.tensor, shifts: tl.tensor, sums: tl.tensor, tiles: tl.tensor, V: tl.tensor,
     coldness: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, STEPS: tl.constexpr,
     LOG: tl.constexpr,
@@ -137,7 +137,7 @@ def softmax(head: Head, out: Tensor, log: bool) -> None:
     N, V = out.shape
     steps = 2
     launch(
-        _normalise, (N, count_tiles(V, steps * SPAN)), out.device,
+        nlm_normalise, (N, count_tiles(V, steps * SPAN)), out.device,
         out, partials.shifts, partials.sums, partials.sums.shape[1], V, head.coldness,
         WIDTH=partials.width, SPAN=SPAN, STEPS=steps, LOG=log, num_warps=8,
     )  # fmt: skip

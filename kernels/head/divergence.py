@@ -43,7 +43,7 @@ def _over_mixture(
 
 
 @triton.jit
-def _divergences(
+def nlm_divergences(
     student: tl.tensor, coldness: tl.tensor, shift: tl.tensor, log_total: tl.tensor,
     teacher: tl.tensor, teacher_coldness: tl.tensor, teacher_shift: tl.tensor,
     teacher_log_total: tl.tensor, out: tl.tensor, centres: tl.tensor, V: tl.tensor,
@@ -81,7 +81,7 @@ def divergences(student: Side, teacher: Side, mix: float) -> tuple[Tensor, Tenso
     (N, V), device = student.scores.shape, student.scores.device
     out, centres = (torch.empty(N, dtype=torch.float32, device=device) for _ in range(2))
     launch(
-        _divergences, (N,), device,
+        nlm_divergences, (N,), device,
         *student, *teacher, out, centres, V, student.scores.stride(0), mix,
         FORWARD=mix == 0, REVERSE=mix == 1, BLOCK=BLOCK, num_warps=8,
     )  # fmt: skip
@@ -89,7 +89,7 @@ def divergences(student: Side, teacher: Side, mix: float) -> tuple[Tensor, Tenso
 
 
 @triton.jit
-def _divergence_gradient(
+def nlm_divergence_gradient(
     student: tl.tensor, coldness: tl.tensor, shift: tl.tensor, log_total: tl.tensor,
     teacher: tl.tensor, teacher_coldness: tl.tensor, teacher_shift: tl.tensor,
     teacher_log_total: tl.tensor, centres: tl.tensor, row_scale: tl.tensor, out: tl.tensor,
@@ -130,7 +130,7 @@ def divergence_gradient(
     """Fill `out`, whose padded rows are as long as the scores'. A scale of 0 gives exact zeros."""
     N, width = out.shape
     launch(
-        _divergence_gradient, (N, count_tiles(width, BLOCK)), out.device,
+        nlm_divergence_gradient, (N, count_tiles(width, BLOCK)), out.device,
         *student, *teacher, centres, scale, out, width, mix, softcap,
         FORWARD=mix == 0, REVERSE=mix == 1, BLOCK=BLOCK,
     )  # fmt: skip

@@ -39,7 +39,7 @@ def _first(hits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["N", "offset"])
-def _exponentials(
+def nlm_exponentials(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, out: tl.tensor,
     N: tl.tensor, V: tl.tensor, width: tl.tensor, offset: tl.tensor,
     x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
@@ -155,7 +155,7 @@ def exponentials(
     if extras.word_weight is not None:
         partials = partials._replace(weighted=partial())
     launch_tiles(
-        _exponentials, head, tile, out, target, None if extras.log else target_score,
+        nlm_exponentials, head, tile, out, target, None if extras.log else target_score,
         extras.word_weight, partials.shifts, partials.sums, partials.peaks, partials.places,
         partials.moments, partials.weighted, LOG=extras.log,
     )  # fmt: skip

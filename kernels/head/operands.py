@@ -34,6 +34,7 @@ class Head(NamedTuple):
     softcap: float | None
     offset: int = 0  # the token id of the weight's first row
     invariant: bool = False  # take the same tile, and so give a token the same bits, at any N
+    spare: bool = False  # no budget was set, so the fallback may spend memory on speed
 
     @property
     def coldness(self) -> float:

@@ -21,7 +21,7 @@ from nlm.kernels.head.tiling import launch_tiles, tile_for
 from nlm.kernels.runtime.launch import count_tiles, launch
 
 SHARED = tl.constexpr(operands.ROW_ALIGNMENT)  # words that have one base
-BASES = 64  # that a program of `_stored_gradient` takes
+BASES = 64  # that a program of `nlm_stored_gradient` takes
 IDS = 256
 
 
@@ -43,7 +43,7 @@ def _pulled(
 
 
 @triton.jit(do_not_specialize=["N", "offset"])
-def _recomputed_gradient(
+def nlm_recomputed_gradient(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, out: tl.tensor,
     N: tl.tensor, V: tl.tensor, width: tl.tensor, offset: tl.tensor,
     x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
@@ -78,7 +78,7 @@ def _recomputed_gradient(
 
 
 @triton.jit(do_not_specialize=["N", "spans", "bases_row"])
-def _stored_gradient(
+def nlm_stored_gradient(
     logs: tl.tensor, bases: tl.tensor, out: tl.tensor, N: tl.tensor, V: tl.tensor,
     spans: tl.tensor, logs_row: tl.tensor, bases_row: tl.tensor, out_row: tl.tensor,
     coldness: tl.tensor, softcap: tl.tensor,
@@ -99,7 +99,7 @@ def _stored_gradient(
 
 
 @triton.jit(do_not_specialize=["N", "K", "V", "offset"])
-def _place(
+def nlm_place(
     out: tl.tensor, ids: tl.tensor, values: tl.tensor, N: tl.tensor, K: tl.tensor, V: tl.tensor,
     offset: tl.tensor, out_row: tl.tensor, IDS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -118,7 +118,7 @@ def _numbers(head: Head, pull: Pull) -> tuple[Tensor | None, ...]:
 
 def recomputed_gradient(head: Head, pull: Pull, out: Tensor) -> None:
     """Fill `out` with the pull's formula. `place` then sets the entries at its ids."""
-    launch_tiles(_recomputed_gradient, head, tile_for(head), out, *_numbers(head, pull))
+    launch_tiles(nlm_recomputed_gradient, head, tile_for(head), out, *_numbers(head, pull))
 
 
 def stored_gradient(head: Head, logs: Logs, pull: Pull, out: Tensor) -> None:
@@ -126,7 +126,7 @@ def stored_gradient(head: Head, logs: Logs, pull: Pull, out: Tensor) -> None:
     N, V = len(out), len(head.weight)
     spans = count_tiles(V, BASES * operands.ROW_ALIGNMENT)
     launch(
-        _stored_gradient, (N * spans,), out.device,
+        nlm_stored_gradient, (N * spans,), out.device,
         *logs, out, N, V, spans, logs.values.stride(0), logs.bases.stride(0), out.stride(0),
         head.coldness, head.softcap, *_numbers(head, pull), BASES=BASES, num_warps=8,
     )  # fmt: skip
@@ -136,6 +136,6 @@ def place(head: Head, ids: Tensor, values: Tensor, out: Tensor) -> None:
     """Write the contiguous (N, K) `values` into `out`, at those `ids` that are the head's words."""
     N, K = ids.shape
     launch(
-        _place, (count_tiles(N * K, IDS),), out.device,
+        nlm_place, (count_tiles(N * K, IDS),), out.device,
         out, ids, values, N, K, len(head.weight), head.offset, out.stride(0), IDS=IDS,
     )  # fmt: skip

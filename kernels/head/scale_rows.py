@@ -11,7 +11,7 @@ ROWS, COLUMNS = 16, 128
 
 
 @triton.jit(do_not_specialize=["N"])
-def _scale_rows(
+def nlm_scale_rows(
     source: tl.tensor, scale: tl.tensor, out: tl.tensor, N: tl.tensor,
     source_row: tl.tensor, source_step: tl.tensor, scale_step: tl.tensor,
     D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -32,7 +32,7 @@ def scale_rows(source: Tensor, scale: Tensor, out: Tensor) -> None:
     """
     N, width = out.shape
     launch(
-        _scale_rows, (count_tiles(N, ROWS), count_tiles(width, COLUMNS)), out.device,
+        nlm_scale_rows, (count_tiles(N, ROWS), count_tiles(width, COLUMNS)), out.device,
         source, scale, out, N, *source.stride(), scale.stride(0),
         D=source.shape[1], WIDTH=width, ROWS=ROWS, COLUMNS=COLUMNS,
     )  # fmt: skip

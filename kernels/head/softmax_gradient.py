@@ -14,7 +14,7 @@ BLOCK = 2048
 
 
 @triton.jit
-def _upstream_totals(
+def nlm_upstream_totals(
     output: tl.tensor, upstream: tl.tensor, out: tl.tensor, V: tl.tensor,
     output_row: tl.tensor, upstream_row: tl.tensor, upstream_step: tl.tensor,
     BLOCK: tl.constexpr, LOG: tl.constexpr,
@@ -41,14 +41,14 @@ def upstream_totals(output: Tensor, upstream: Tensor, log: bool) -> Tensor:
     N, V = output.shape
     out = torch.empty(N, dtype=torch.float32, device=output.device)
     launch(
-        _upstream_totals, (N,), output.device,
+        nlm_upstream_totals, (N,), output.device,
         output, upstream, out, V, output.stride(0), *upstream.stride(), BLOCK=BLOCK, LOG=log,
     )  # fmt: skip
     return out
 
 
 @triton.jit
-def _softmax_gradient(
+def nlm_softmax_gradient(
     output: tl.tensor, upstream: tl.tensor, totals: tl.tensor, products: tl.tensor,
     bias: tl.tensor, out: tl.tensor, V: tl.tensor, width: tl.tensor, output_row: tl.tensor,
     upstream_row: tl.tensor, upstream_step: tl.tensor, bias_step: tl.tensor,
@@ -81,7 +81,7 @@ def softmax_gradient(
     """Fill the contiguous `out` with the gradient of the products. A cap needs `products`, X Wᵀ."""
     N, V = output.shape
     launch(
-        _softmax_gradient, (N, count_tiles(V, BLOCK)), out.device,
+        nlm_softmax_gradient, (N, count_tiles(V, BLOCK)), out.device,
         output, upstream, totals, products, head.bias, out, V, out.shape[1], output.stride(0),
         *upstream.stride(), 0 if head.bias is None else head.bias.stride(0),
         head.temperature, head.softcap, BLOCK=BLOCK, LOG=log,

@@ -15,7 +15,7 @@ NOWHERE = tl.constexpr(2**31 - 1)
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def _statistics(
+def nlm_statistics(
     shifts: tl.tensor, sums: tl.tensor, peaks: tl.tensor, places: tl.tensor, moments: tl.tensor,
     target: tl.tensor, target_score: tl.tensor, entropy: tl.tensor, argmax: tl.tensor,
     tiles: tl.tensor, coldness: tl.tensor,
@@ -61,7 +61,7 @@ def statistics(
     entropy = torch.empty(N, dtype=torch.float32, device=target.device)
     argmax = torch.empty(N, dtype=torch.int64, device=target.device)
     launch(
-        _statistics, (N,), target.device,
+        nlm_statistics, (N,), target.device,
         partials.shifts, partials.sums, partials.peaks, partials.places, partials.moments,
         target, target_score, entropy, argmax, tiles, head.coldness,
     )  # fmt: skip

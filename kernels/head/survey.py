@@ -45,7 +45,7 @@ def _draw_or_top(mass: tl.tensor, at_top: tl.tensor, uniform: tl.tensor) -> tl.t
 
 
 @triton.jit(do_not_specialize=["N", "offset"])
-def _survey(
+def nlm_survey(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, out: tl.tensor,
     N: tl.tensor, V: tl.tensor, width: tl.tensor, offset: tl.tensor,
     x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
@@ -92,7 +92,7 @@ def _survey(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _conclude(
+def nlm_conclude(
     peaks: tl.tensor, sums: tl.tensor, words: tl.tensor, word_scores: tl.tensor,
     uniform: tl.tensor, temperature: tl.tensor, row_coldness: tl.tensor, shift: tl.tensor,
     log_total: tl.tensor, tokens: tl.tensor, logprobs: tl.tensor, count: tl.tensor,
@@ -129,12 +129,12 @@ def survey(head: Head, draws: Draws | None, out: Tensor | None) -> Survey:
     peaks, sums = empty(N, count), empty(N, count)
     candidates = (empty(N, count, dtype=torch.int32), empty(N, count)) if draws else (None, None)
     randomness = draws or (None, None)
-    launch_tiles(_survey, head, tile, out, *randomness, peaks, sums, *candidates)
+    launch_tiles(nlm_survey, head, tile, out, *randomness, peaks, sums, *candidates)
     found = Survey(
         peaks, width, empty(N), empty(N), empty(N), empty(N, dtype=torch.int64), empty(N)
     )
     launch(
-        _conclude, (N,), device,
+        nlm_conclude, (N,), device,
         peaks, sums, *candidates, *randomness, *found[2:], count, head.coldness,
         STRIPS=power_of_two(count, least=256), num_warps=8,
     )  # fmt: skip

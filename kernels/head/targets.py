@@ -15,7 +15,7 @@ BLOCK = 32
 
 
 @triton.jit(do_not_specialize=["N", "K", "V", "offset"])
-def _target_scores(
+def nlm_target_scores(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, target: tl.tensor, out: tl.tensor,
     N: tl.tensor, K: tl.tensor, V: tl.tensor, offset: tl.tensor,
     x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
@@ -48,7 +48,7 @@ def target_scores(head: Head, target: Tensor) -> Tensor:
     (N, K), D = target.shape, x.shape[1]
     out = torch.empty((N, K), dtype=torch.float32, device=x.device)
     launch(
-        _target_scores, (count_tiles(N * K, BLOCK),), x.device,
+        nlm_target_scores, (count_tiles(N * K, BLOCK),), x.device,
         x, w, bias, target, out, N, K, len(w), head.offset, *x.stride(), *w.stride(),
         0 if bias is None else bias.stride(0), head.softcap,
         D=D, BLOCK=BLOCK, PRECISION=dot_precision(x.dtype), QUICK=takes_quick_cap(head),

@@ -39,7 +39,7 @@ def _keep_highest(keys: tl.tensor, names: tl.tensor, k: tl.tensor, out: tl.tenso
 
 
 @triton.jit(do_not_specialize=["count", "k"])
-def _top_words(
+def nlm_top_words(
     scores: tl.tensor, peaks: tl.tensor, coldness: tl.tensor, shift: tl.tensor,
     log_total: tl.tensor, scratch: tl.tensor, logprobs: tl.tensor, ids: tl.tensor,
     V: tl.tensor, count: tl.tensor, k: tl.tensor, scores_row: tl.tensor,
@@ -80,7 +80,7 @@ def top_words(scores: Tensor, found: Survey, k: int) -> tuple[Tensor, Tensor]:
     ids = torch.empty((N, k), dtype=torch.int64, device=device)
     count = found.peaks.shape[1]
     launch(
-        _top_words, (N,), device,
+        nlm_top_words, (N,), device,
         scores, found.peaks, found.coldness, found.shift, found.log_total, scratch, logprobs, ids,
         V, count, k, scores.stride(0),
         STRIPS=power_of_two(count, least=256), WIDTH=found.width, K=K, num_warps=8,

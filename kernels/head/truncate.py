@@ -61,7 +61,7 @@ def _redraw(
 
 
 @triton.jit(do_not_specialize=["k"])
-def _truncate(
+def nlm_truncate(
     scores: tl.tensor, ids: tl.tensor, uniform: tl.tensor, row_coldness: tl.tensor,
     shift: tl.tensor, log_total: tl.tensor, tokens: tl.tensor, logprobs: tl.tensor,
     V: tl.tensor, k: tl.tensor, scores_row: tl.tensor, top_p: tl.tensor, least: tl.tensor,
@@ -116,7 +116,7 @@ def truncate(
     length = V if ids is None else ids.shape[1]
     block = min(power_of_two(length, least=128), WIDEST)
     launch(
-        _truncate, (N,), scores.device,
+        nlm_truncate, (N,), scores.device,
         scores, ids, draws.uniform, *found[2:], V, length, scores.stride(0), top_p,
         math.log(min_p) if min_p else -1e30,
         BLOCK=block, STEPS=power_of_two(count_tiles(length, block), least=2),

@@ -43,7 +43,7 @@ def _fork(g: tl.tensor, keep: tl.tensor | None, at: Place, seat: Seat) -> tuple:
 
 
 @triton.jit(do_not_specialize=["first_round", "first_team", "T", "B", "N"])
-def _walk_back(
+def nlm_walk_back(
     first_round: tl.tensor, first_team: tl.tensor, T: tl.tensor, B: tl.tensor, N: tl.tensor,
     weights: tl.tuple, marks: tl.tuple, saved: tl.tuple, d_state: tl.tensor,
     d_memory: tl.tensor | None, dy: tl.tensor, d_cells: tl.tensor | None, out: tl.tuple,

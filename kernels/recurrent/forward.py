@@ -32,7 +32,7 @@ from nlm.kernels.recurrent.seats import (
 
 
 @triton.jit(do_not_specialize=["first_step", "first_team", "T", "B", "N"])
-def _walk(
+def nlm_walk(
     first_step: tl.tensor, first_team: tl.tensor, T: tl.tensor, B: tl.tensor, N: tl.tensor,
     weights: tl.tuple, marks: tl.tuple, saved: tl.tuple, states: tl.tensor,
     memory: tl.tensor | None, y: tl.tensor, cells: tl.tensor | None, regrouped: tl.tensor | None,

@@ -64,7 +64,7 @@ def _tile(
 
 
 @triton.jit
-def _products(
+def nlm_products(
     a: tl.tuple, b: tl.tuple, out: tl.tuple, addend: tl.tuple, sizes: tl.tuple, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -87,6 +87,6 @@ def products(jobs: list[Job], tile: Tile, precision: str) -> None:
     if blocks:
         device: torch.device = jobs[0].out.device
         launch(
-            _products, (blocks,), device, *zip(*jobs, strict=True), tuple(sizes),
+            nlm_products, (blocks,), device, *zip(*jobs, strict=True), tuple(sizes),
             tile.rows, tile.columns, tile.depth, precision, **tile.options(chip_of(device)),
         )  # fmt: skip

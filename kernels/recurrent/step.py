@@ -56,7 +56,7 @@ def _gates(
 
 
 @triton.jit(do_not_specialize=["B"])
-def _step(
+def nlm_step(
     step: Step, strides: tl.tuple, new_h: tl.tensor, new_c: tl.tensor | None,
     z_out: tl.tensor | None, B: tl.tensor, FORWARD: tl.constexpr, CELL: tl.constexpr,
     OVER_D: tl.constexpr, OVER_H: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -108,7 +108,7 @@ def advance(step: Step, cell: str, new_h: Tensor, new_c: Tensor | None, z: Tenso
     )
     tile, precision = tile_for(cell, device, (x, h, w_ih, w_hh), B, H), dot_precision(new_h.dtype)
     launch(
-        _step, (count_tiles(B, tile.rows), count_tiles(H, tile.columns)), device,
+        nlm_step, (count_tiles(B, tile.rows), count_tiles(H, tile.columns)), device,
         Step(x, h, c, w_ih, w_hh, _contiguous(b_ih), _contiguous(b_hh), _contiguous(resets)),
         strides, new_h, new_c, z, B, FUNCTIONS[cell][0], CELLS[cell],
         Product(D, tile.depth, 1, precision), Product(H, tile.depth, 1, precision),
@@ -118,7 +118,7 @@ def advance(step: Step, cell: str, new_h: Tensor, new_c: Tensor | None, z: Tenso
 
 
 @triton.jit(do_not_specialize=["B"])
-def _step_gradients(
+def nlm_step_gradients(
     z: tl.tensor, old: tl.tensor, dh: tl.tensor, dc: tl.tensor | None, strides: tl.tuple,
     resets: tl.tensor | None, d_input: tl.tensor, d_state: tl.tensor | None,
     d_old: tl.tensor | None, B: tl.tensor, BACKWARD: tl.constexpr, CELL: tl.constexpr,
@@ -146,7 +146,8 @@ def pull(step: Step, cell: str, z: Tensor, dh: Tensor, dc: Tensor | None, out: S
     d_state = torch.empty(size, dtype=z.dtype, device=device) if kind.apart else d_input
     old, d_old = (step.h, out.h) if step.c is None else (step.c, out.c)
     launch(
-        _step_gradients, (count_tiles(B, GRADIENT_ROWS), count_tiles(H, GRADIENT_COLUMNS)), device,
+        nlm_step_gradients, (count_tiles(B, GRADIENT_ROWS), count_tiles(H, GRADIENT_COLUMNS)),
+        device,
         z, old, dh, dc, (old.stride(), dh.stride(), (0, 0) if dc is None else dc.stride()),
         _contiguous(step.resets), d_input, d_state if kind.apart else None, d_old, B,
         FUNCTIONS[cell][1], kind, H, GRADIENT_ROWS, GRADIENT_COLUMNS,

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from nlm.kernels.recurrent import regimes
-from nlm.kernels.recurrent.backward import _walk_back
+from nlm.kernels.recurrent.backward import nlm_walk_back
 from nlm.kernels.recurrent.cells import FUNCTIONS
 from nlm.kernels.recurrent.exchange import SPACING
-from nlm.kernels.recurrent.forward import _walk
+from nlm.kernels.recurrent.forward import nlm_walk
 from nlm.kernels.recurrent.operands import CELLS, Layer, Saved, Weights
 from nlm.kernels.runtime.chips import chip_of
+from nlm.kernels.runtime.events import listeners, tell
 from nlm.kernels.runtime.launch import Prepared, launch_in_turn, layer_precision
+from nlm.kernels.runtime.tiles import Choice
 
 
 class Pulled(NamedTuple):
@@ -55,11 +57,13 @@ def _run(
         # The rule only estimates shared memory. The compiler knows.
         if all(phase.shared_memory <= chip.shared_memory for phase in phases):
             break
+    if listeners:
+        tell(Choice(shape.problem(backward), tile, tuple(regimes.candidates(chip, shape))))
     at_once = regimes.teams_at_once(chip, shape, tile)
     for first in range(0, teams, at_once):
         programs = min(at_once, teams - first) * shape.shares(tile)
         steps = range(1 if tile.resident else rounds)
-        launch_in_turn(phases, programs, ((step, first) for step in steps))
+        launch_in_turn(phases, programs, [(step, first) for step in steps])
 
 
 def _scratch(layer: Layer, wanted: bool, blocks: int, dtype: torch.dtype) -> Tensor | None:
@@ -88,7 +92,7 @@ def walk(
 
     def start(common: tuple, counters: Tensor | None, constants: Any, options: dict) -> Prepared:
         return Prepared(
-            _walk, device, (0, 0), *common, states, memory, y, cells, regrouped, unprojected,
+            nlm_walk, device, (0, 0), *common, states, memory, y, cells, regrouped, unprojected,
             counters, FUNCTIONS[layer.cell][0], constants, **options,
         )  # fmt: skip
 
@@ -117,7 +121,7 @@ def walk_back(
 
     def start(common: tuple, counters: Tensor | None, constants: Any, options: dict) -> Prepared:
         return Prepared(
-            _walk_back, layer.x.device, (0, 0), *common, *states, *upstream, out, regrouped,
+            nlm_walk_back, layer.x.device, (0, 0), *common, *states, *upstream, out, regrouped,
             counters, FUNCTIONS[layer.cell][1], constants, **options,
         )  # fmt: skip
 

@@ -2,12 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+import os
+import tempfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
+
+from nlm.kernels.runtime.events import Launch, listeners, tell
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -22,12 +27,34 @@ if INTERPRETED:
     run_cooperative_grids_together()
 
 
+def _spare_cache() -> tempfile.TemporaryDirectory | None:
+    """Triton cannot compile without a cache to write to, and a cluster's home may be read-only."""
+    folder = Path(triton.knobs.cache.dir).absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        return None
+    spare = tempfile.TemporaryDirectory(prefix="nlm-triton-")
+    triton.knobs.cache.dir = spare.name
+    return spare
+
+
+_cache = _spare_cache()  # held until the process ends
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
 ) -> None:
     """Run `kernel` on `device` and its current stream. An empty grid runs nothing."""
     if 0 in grid:
         return
+    if listeners:
+        tell(Launch(kernel.fn.__name__, math.prod(grid), 1))
+    _start(kernel, grid, device, *args, **options)
+
+
+def _start(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
+) -> None:
     options.setdefault("enable_fp_fusion", True)  # the default until Triton 3.10
     kind = device.type
     if kind == "meta":
@@ -65,12 +92,14 @@ class Prepared:
         """A function of all the arguments."""
         if self.compiled is not None:
             return self.compiled[programs, 1, 1]
-        return functools.partial(launch, self.kernel, (programs,), self.device, **self.options)
+        return functools.partial(_start, self.kernel, (programs,), self.device, **self.options)
 
 
-def launch_in_turn(kernels: list[Prepared], programs: int, rounds: Iterable[tuple]) -> None:
+def launch_in_turn(kernels: list[Prepared], programs: int, rounds: list[tuple]) -> None:
     """For each round's leading arguments, launch every kernel."""
     device = kernels[0].device
+    for kernel in kernels if listeners else ():
+        tell(Launch(kernel.kernel.fn.__name__, programs, len(rounds)))
     if device.type == "meta":
         for kernel in kernels if collectors else ():
             collectors[-1](kernel.compiled)

@@ -25,6 +25,7 @@ from nlm.kernels.runtime.launch import INTERPRETED, collectors
 @dataclass(frozen=True)
 class Compiled:
     name: str
+    warps: int
     shared_memory: int
     registers: int  # for each thread
     spilled: int  # bytes of stack for each thread
@@ -80,7 +81,8 @@ def _inspect(kernel: Any) -> Compiled:
         registers = _number(r"\.vgpr_count:", assembly)
         spilled = _number(r"\.private_segment_fixed_size:", assembly)
     shared, products = kernel.metadata.shared, kernel.asm["ttir"].count("tt.dot ")
-    return Compiled(kernel.name, shared, registers, spilled, assembly, code, products)
+    warps = kernel.metadata.num_warps
+    return Compiled(kernel.name, warps, shared, registers, spilled, assembly, code, products)
 
 
 def disassemble(kernel: Compiled) -> str:

@@ -1,6 +1,7 @@
 """Tile choice: a tuned table's entry if there is one, else the first candidate of a rule."""
 
 import functools
+import glob
 import json
 import os
 import warnings
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from nlm.kernels.runtime.chips import Chip
+from nlm.kernels.runtime.events import listeners, tell
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "tuned"
@@ -29,6 +31,12 @@ class Tile:
     stages: int
     parts: int = 1  # column strips that the epilogue takes in turn, to stay within registers
     resident: int = 0  # persistent programs on each multiprocessor; 0 launches one for each tile
+
+    def __str__(self) -> str:
+        size = f"{self.rows}x{self.columns}x{self.depth}, {self.warps} warps, {self.stages} stages"
+        return (
+            size + f", {self.parts} parts" * (self.parts > 1) + ", resident" * (self.resident > 0)
+        )
 
     def options(self, chip: Chip) -> dict[str, int]:
         """Triton's launch options.
@@ -57,10 +65,16 @@ class Problem(NamedTuple):
         return f"{self.kernel}/{dtype}/rows={self.rows or 'any'}/depth={self.depth}{suffix}"
 
 
+class Choice(NamedTuple):
+    problem: Problem
+    tile: Tile
+    candidates: tuple[Tile, ...]
+
+
 Table = dict[str, dict[str, Tile]]  # chip name -> Problem.key() -> tile
 Rule = Callable[[Chip, Problem], tuple[Tile, ...]]
 
-_forced: list[Tile] = []
+_forced: list[tuple[Tile, Problem | None]] = []
 
 
 def row_class(rows: int) -> int:
@@ -68,16 +82,30 @@ def row_class(rows: int) -> int:
 
 
 def choose(rule: Rule, chip: Chip, problem: Problem) -> Tile:
-    return _forced[-1] if _forced else _choose(rule, chip, problem)
+    tile = (_forced and _forced_on(problem)) or _choose(rule, chip, problem)
+    if listeners:
+        tell(Choice(problem, tile, rule(chip, problem)))
+    return tile
 
 
 @functools.cache
 def _choose(rule: Rule, chip: Chip, problem: Problem) -> Tile:
-    return preferred(chip, problem) or rule(chip, problem)[0]
+    """Only candidates are known to compile with every option, so no table can bring another."""
+    candidates, tuned = rule(chip, problem), tuned_for(chip).get(problem.key())
+    if tuned is not None and tuned not in candidates:
+        warnings.warn(
+            f"nlm ignores the tuned tile for {problem.key()}: {tuned!r} is no candidate here",
+            stacklevel=2,
+        )
+    return candidates[candidates.index(tuned) if tuned in candidates else 0]
+
+
+def _forced_on(problem: Problem) -> Tile | None:
+    return next((tile for tile, only in reversed(_forced) if only in (None, problem)), None)
 
 
 def preferred(chip: Chip, problem: Problem) -> Tile | None:
-    return _forced[-1] if _forced else tuned_for(chip).get(problem.key())
+    return _forced_on(problem) or tuned_for(chip).get(problem.key())
 
 
 def tuned_for(chip: Chip) -> dict[str, Tile]:
@@ -85,23 +113,32 @@ def tuned_for(chip: Chip) -> dict[str, Tile]:
 
 
 @contextmanager
-def force(tile: Tile) -> Iterator[None]:
-    """Make every launcher take `tile`, to test, compile or time it."""
-    _forced.append(tile)
+def force(tile: Tile, only: Problem | None = None) -> Iterator[None]:
+    """Make every launcher take `tile`, or that of one problem, to test, compile or time it."""
+    _forced.append((tile, only))
     try:
         yield
     finally:
         _forced.pop()
 
 
+def cache_folder() -> Path:
+    """Where `nlm tune` saves. Each entry is a file, so that no writer can undo another's."""
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("NLM_CACHE") or Path(shared, "nlm"), "tiles")
+
+
+def table_paths() -> list[Path]:
+    """The shipped tables, the user's cache, and the file that NLM_TILES names. The later win."""
+    folders = (SHIPPED, cache_folder())
+    names = [name for f in folders for name in sorted(glob.glob(f"{glob.escape(str(f))}/*.json"))]
+    return [Path(name) for name in (*names, os.environ.get("NLM_TILES")) if name]
+
+
 @functools.cache
 def _tuned() -> Table:
-    """The shipped tables, then the file that NLM_TILES names."""
-    paths = sorted(SHIPPED.glob("*.json"))
-    if own := os.environ.get("NLM_TILES"):
-        paths.append(Path(own))
     merged: Table = {}
-    for path in paths:
+    for path in table_paths():
         try:
             table = load_table(path)
         except (OSError, ValueError) as error:
@@ -118,13 +155,19 @@ def forget_tables() -> None:
     _choose.cache_clear()
 
 
+def _read_tile(fields: dict[str, int]) -> Tile:
+    if not all(type(value) is int for value in fields.values()):
+        raise TypeError(f"{fields} has a field that is not a whole number")
+    return Tile(**fields)
+
+
 def load_table(path: Path) -> Table:
     saved = json.loads(path.read_text(encoding="utf-8-sig"))
     try:
         if saved["format"] != FORMAT:
             raise ValueError(f"it has format {saved['format']!r}, and this nlm reads {FORMAT}")
         return {
-            name: {key: Tile(**fields) for key, fields in entries.items()}
+            name: {key: _read_tile(fields) for key, fields in entries.items()}
             for name, entries in saved["chips"].items()
         }
     except (KeyError, TypeError, AttributeError) as error:

@@ -1,6 +1,10 @@
 """Options that the commands share."""
 
 import argparse
+import importlib.util
+import math
+import os
+from pathlib import Path
 
 import torch
 
@@ -15,6 +19,25 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)
+
+
+def check_output(flag: str, path: Path | None) -> None:
+    """Before the work, so that none of it is lost."""
+    if path is not None and (path.is_dir() or not path.parent.is_dir()):
+        raise UsageError(f"{flag} is {path}, and needs to be a file in a folder that exists")
+    if path is not None and not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"{flag} is {path}, which cannot be written")
+
+
+def require_library(name: str, purpose: str) -> None:
+    if importlib.util.find_spec(name) is None:
+        raise UsageError(f"{purpose} needs {name}, of nlm's `tools` extra: pip install {name}")
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:

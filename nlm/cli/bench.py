@@ -2,54 +2,137 @@
 
 import argparse
 import json
+import time
 from pathlib import Path
 
-import torch
-
-from nlm.bench import cases, report
-from nlm.bench.contenders import OURS, contenders_for
-from nlm.bench.measure import Row, measure, ran
-from nlm.bench.results_file import Results, describe_environment, save_json
-from nlm.cli.arguments import UsageError, add_common, open_device
+from nlm.bench import cases, suite
+from nlm.bench.case import Case
+from nlm.bench.compare import Change, check_comparable, compare, timed_cases
+from nlm.bench.environment import describe_environment
+from nlm.bench.measure import ran
+from nlm.bench.memory import require_room
+from nlm.bench.ops import OPS
+from nlm.bench.report import tables
+from nlm.bench.report.text import markdown
+from nlm.bench.results_file import Results, load_results
+from nlm.bench.runner import Runner
+from nlm.bench.standing import row_of
+from nlm.cli import selection
+from nlm.cli.arguments import UsageError, add_common, check_output, require_library
 from nlm.cli.progress import Progress
+from nlm.system.files import save_json, save_text
+
+GPU_SECONDS = 285.0  # the default suite's limit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--op", choices=cases.OPS, help="only this op")
-    parser.add_argument("--quick", action="store_true", help="small cases, beside PyTorch alone")
+    parser.add_argument("--op", choices=OPS, help="only this op")
+    selection.add_selection(parser)
+    effort = parser.add_mutually_exclusive_group()
+    effort.add_argument("--quick", action="store_true", help="a few cases, beside PyTorch alone")
+    effort.add_argument("--full", action="store_true", help="every case and peer, for longer")
     parser.add_argument("--out", type=Path, metavar="FILE", help="also save the results as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also save a report with charts")
+    parser.add_argument("--load", type=Path, metavar="FILE", help="show a saved run; time nothing")
+    parser.add_argument(
+        "--compare", type=Path, metavar="OLD", help="exit with 1 if nlm is slower than in that file"
+    )
+    selection.add_limits(parser)
     add_common(parser)
 
 
-def run(options: argparse.Namespace) -> int:
-    device, backend = open_device(options.device)
-    if device.type not in ("cpu", "cuda"):  # the float64 check needs one of these
-        if options.device:
-            raise UsageError(f"--device is {options.device}, and the benchmark needs cpu or cuda")
-        device, backend = open_device("cpu")
-    on_gpu = device.type == "cuda"
-    chosen = cases.select(cases.GPU_CASES if on_gpu else cases.CPU_CASES, options.op, options.quick)
-    if backend.endswith("interpreted"):
-        chosen = [cases.shrink(case) for case in chosen]
-    if options.out and (options.out.is_dir() or not options.out.parent.is_dir()):
-        raise UsageError(f"--out is {options.out}, and needs to be a file in a folder that exists")
+def _load(path: Path) -> Results:
+    try:
+        return load_results(path)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
 
-    results, progress = Results(describe_environment(device)), Progress(len(chosen))
-    for done, case in enumerate(chosen, start=1):
-        contenders = contenders_for(case, others=not options.quick, gpu=on_gpu)
-        rounds = (3 if options.quick else 9) * (
-            7 if case.op in (cases.STEP, *cases.DECODING) else 1
-        )
-        try:
-            results.cases[case] = measure(case, contenders, device, rounds)
-        except torch.OutOfMemoryError:
-            results.cases[case] = [Row(OURS, note="the case's float64 check ran out of memory")]
+
+def _check_files(options: argparse.Namespace) -> None:
+    seen: dict[Path, str] = {}
+    for flag in ("load", "compare", "out", "html"):
+        path = getattr(options, flag)
+        if path and flag in ("out", "html"):
+            check_output(f"--{flag}", path)
+            if path.resolve() in seen:
+                raise UsageError(f"--{flag} would overwrite the file of --{seen[path.resolve()]}")
+        if path:
+            seen[path.resolve()] = flag
+    if options.html:
+        require_library("matplotlib", "--html")
+
+
+def _check_comparable(path: Path, old: Results, new: Results, chosen: list[Case]) -> None:
+    try:
+        check_comparable(old, new, chosen)
+    except ValueError as error:
+        raise UsageError(f"cannot compare with {path}: {error}") from error
+
+
+def _narrowed(options: argparse.Namespace) -> bool:
+    names = ("op", "case", "shape", "dtype", "forward_only", "quick", "full")
+    return any(getattr(options, name) for name in names)
+
+
+def _cases(options: argparse.Namespace, runner: Runner, old: Results | None) -> list[Case]:
+    if old is not None and not _narrowed(options):
+        return timed_cases(old)
+    chosen = selection.select(options, runner.device.type == "cuda", options.full)
+    if options.quick and not (options.case or options.shape):
+        chosen = [case for case in chosen if case.name in cases.QUICK] or chosen[:1]
+    chosen = selection.for_interpreter(chosen, options, runner)
+    for case in chosen if options.shape or options.case else ():
+        require_room(case, runner.device)
+    return chosen
+
+
+def _measure(options: argparse.Namespace, old: Results | None) -> Results:
+    runner = selection.open_runner(options)
+    chosen, results = _cases(options, runner, old), Results(describe_environment(runner.device))
+    if old is not None:
+        _check_comparable(options.compare, old, results, chosen)
+    elif runner.device.type == "cuda" and not (_narrowed(options) or options.minutes):
+        runner.deadline = time.monotonic() + GPU_SECONDS
+    effort = suite.QUICK if options.quick else suite.FULL if options.full else suite.DEFAULT
+    progress = Progress(len(chosen))
+    progress.show(0, "ceilings")
+    for done, case in enumerate(suite.run_suite(chosen, effort, runner, results), start=1):
         if options.out:
             save_json(options.out, results.as_json())
         progress.show(done, case.name)
-    if options.json:
-        print(json.dumps(results.as_json()))
+    return results
+
+
+def _comparison(changes: list[Change]) -> str:
+    worse = sum(change.is_regression for change in changes)
+    tally = f"{worse} of {len(changes)} cases failed, or are slower beyond the noise."
+    return f"{markdown(tables.changes(changes))}\n\n{tally}"
+
+
+def run(options: argparse.Namespace) -> int:
+    _check_files(options)
+    old = options.compare and _load(options.compare)
+    if options.load:
+        if _narrowed(options):
+            raise UsageError("--load shows a whole file, and takes no choice of cases")
+        results = _load(options.load)
+        if old:
+            _check_comparable(options.compare, old, results, list(results.cases))
+        if options.out:
+            save_json(options.out, results.as_json())
     else:
-        print(f"{report.heading(results)}\n\n{report.table(results)}")
-    rows = [row for rows in results.cases.values() for row in rows if row.contender == OURS]
-    return 0 if all(ran(row) for row in rows) else 1
+        results = _measure(options, old)
+    changes = compare(old, results) if old else []
+
+    if options.json:
+        comparison = {"changes": [change._asdict() for change in changes]} if old else {}
+        print(json.dumps(results.as_json() | comparison))
+    else:
+        print("\n\n".join([tables.as_markdown(results), *([_comparison(changes)] if old else [])]))
+    if options.html:
+        from nlm.bench.report.page import page
+
+        save_text(options.html, page(results, changes))
+    ours = [] if options.load else [row_of(rows) for rows in results.cases.values()]
+    failed = any(not ran(row) and not row.note.startswith("not run") for row in ours)
+    return int(failed or any(change.is_regression for change in changes))

@@ -5,10 +5,11 @@ import os
 import sys
 
 from nlm import __version__
-from nlm.cli import bench, train
+from nlm.cli import bench, doctor, profile, train, tune
 from nlm.cli.arguments import UsageError
+from nlm.system.memory import TooLargeError
 
-COMMANDS = {"train": train, "bench": bench}
+COMMANDS = {"train": train, "bench": bench, "profile": profile, "tune": tune, "doctor": doctor}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -29,7 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory is chatty
     try:
         return COMMANDS[options.command].run(options)
-    except UsageError as error:
+    except (UsageError, TooLargeError, OSError) as error:
         print(f"nlm {options.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

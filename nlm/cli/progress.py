@@ -10,11 +10,11 @@ class Progress:
     """Redraws one line on a terminal. In a log it writes a line at every tenth."""
 
     def __init__(self, total: int) -> None:
-        self.total, self.start = total, time.monotonic()
+        self.total, self.start = max(total, 1), time.monotonic()
         self.live = sys.stderr.isatty()
 
     def show(self, done: int, detail: str) -> None:
-        if self.live or done * 10 // self.total > (done - 1) * 10 // self.total:
+        if self.live or done == 0 or done * 10 // self.total > (done - 1) * 10 // self.total:
             bar = ("#" * (done * WIDTH // self.total)).ljust(WIDTH, "-")
             line = f"[{bar}] {done}/{self.total}  {time.monotonic() - self.start:.0f}s  {detail}"
             end = "\r" if self.live and done < self.total else "\n"

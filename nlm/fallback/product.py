@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from nlm.fallback import onednn
+
 SIDE = 512  # of the pieces that are widened at a time
 WIDENING_BYTES = 4 * SIDE * SIDE * 4
 
@@ -30,11 +32,18 @@ def multiplies_natively(dtype: torch.dtype, device: torch.device) -> bool:
     return torch.cuda.get_device_properties(device).major >= 8
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> None:
-    """out = a @ b, or out += a @ b. Only a wide `out` may accumulate."""
+def product(
+    a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, spare: bool = False
+) -> None:
+    """out = a @ b, or out += a @ b. Only a wide `out` may accumulate.
+
+    With `spare`, it may take `onednn.SPARE_BYTES` to be faster.
+    """
     mixed = a.dtype != b.dtype or out.itemsize < a.itemsize
     if mixed or not multiplies_natively(a.dtype, a.device):
         _widened_product(a, b, out, accumulate)
+    elif spare and onednn.suits(a, b, out):
+        onednn.product(a, b, out, accumulate)
     elif out.dtype == a.dtype:
         out.addmm_(a, b, beta=int(accumulate))
     elif accumulate:

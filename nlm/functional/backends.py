@@ -82,6 +82,19 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
     return "triton, interpreted" if _interpreting() else "triton"
 
 
+def explain(device: torch.device, dtype: torch.dtype) -> str:
+    """Why `describe` says what it does."""
+    if _Setting.name != "auto":
+        return f"NLM_BACKEND or nlm.backend asks for {_Setting.name}"
+    if device.type != "cuda":
+        return f"the kernels need an NVIDIA or AMD GPU, and the device is {device}"
+    if not HAS_TRITON:
+        return "Triton is not installed"
+    if not _supported(device):
+        return f"the GPU is neither NVIDIA's sm_80 or later, nor one of AMD's {AMD_CHIPS}"
+    return "the GPU is supported" if dtype in KERNEL_DTYPES else f"no kernel takes {dtype}"
+
+
 def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
 

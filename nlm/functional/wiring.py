@@ -17,6 +17,14 @@ def traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
+def ranged(name: str, function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
+    """Call `function`, under `nlm::name` if a profiler is on. That includes `emit_nvtx`."""
+    if torch.compiler.is_compiling() or not torch.autograd.profiler._is_profiler_enabled:
+        return function(*args, **kwargs)
+    with torch.profiler.record_function(f"nlm::{name}"):
+        return function(*args, **kwargs)
+
+
 def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..., R]]:
     """Make a function one op, `torch.ops.nlm.<name>`, to tracers. `fake` gives its results' shapes.
 
@@ -36,7 +44,9 @@ def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..
         op.register_fake(fake)
 
         def call(*args: Any, **kwargs: Any) -> R:
-            return op(*args, **kwargs) if traced() else body(*args, **kwargs)
+            if traced():
+                return op(*args, **kwargs)
+            return ranged(function.__name__, body, *args, **kwargs)
 
         return call
 

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
 from nlm.functional.recurrent.steps import check_nonlinearity
+from nlm.functional.wiring import ranged
 from nlm.kernels.recurrent.operands import CELLS
 
 MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU", "gru": "GRU", "lstm": "LSTM"}
@@ -92,7 +93,7 @@ class Recurrent(nn.RNNBase):
         sequences = read_sequences(input, self.input_size, self.batch_first, lengths, resets)
         # Pruning, parametrizations and `functional_call` all replace the attributes.
         parameters = {name: getattr(self, name) for name in stack.shapes()}
-        return run_stack(stack, sequences, hx, parameters, cells)
+        return ranged("recurrent_stack", run_stack, stack, sequences, hx, parameters, cells)
 
     def forward(
         self,

@@ -235,7 +235,7 @@ def test_backward_keeps_the_backend_of_its_forward(op, kernels):
 @each(STEPS)
 def test_a_step_is_one_launch_forward_and_two_backward(op, kernels):
     run(torch.autocast(kernels.device, torch.bfloat16)(op.formula()), leaves(op.tensors(kernels)))
-    assert kernels.launched == ["_step", "_step_gradients", "_products"]
+    assert kernels.launched == ["nlm_step", "nlm_step_gradients", "nlm_products"]
 
 
 @each({"step": STEPS["step-gru"]})

@@ -33,8 +33,10 @@ KINDS = {
     "topk": TOPK,
     "kl-capped": KL.given(divergence="jensen-shannon", softcap=9.0),
     "kl-by-token": KL.given(reduction="none"),
-    "sample": Op("linear_sample", head_tensors, "_survey"),
-    "sample-filtered": Op("linear_sample", head_tensors, "_survey", {"top_p": 0.9, "min_p": 0.01}),
+    "sample": Op("linear_sample", head_tensors, "nlm_survey"),
+    "sample-filtered": Op(
+        "linear_sample", head_tensors, "nlm_survey", {"top_p": 0.9, "min_p": 0.01}
+    ),
 }
 
 

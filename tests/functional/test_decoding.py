@@ -27,7 +27,7 @@ each_filter = pytest.mark.parametrize("filters", FILTERS.values(), ids=FILTERS)
 def sample(route, tensors, **options):
     with guarded_allocations():
         drawn = F.linear_sample(**tensors, **options)
-    assert ("_survey" in route.launched) == route.kernels
+    assert ("nlm_survey" in route.launched) == route.kernels
     return drawn
 
 
@@ -178,7 +178,7 @@ def test_a_sample_without_filters_stores_no_scores(route, monkeypatch, temperatu
     monkeypatch.setattr(launchers, "survey", lambda *args: stores.append(args[2]) or plain(*args))
     drawn = sample(route, leaves(TOPK.tensors(route)), temperature=temperature, top_p=1.0, min_p=0)
     assert stores == [None] and not drawn.logprobs.requires_grad
-    assert route.launched == ["_survey", "_conclude"] * route.kernels
+    assert route.launched == ["nlm_survey", "nlm_conclude"] * route.kernels
 
 
 @pytest.mark.parametrize("k", [1, 17, 128, 129, 700])

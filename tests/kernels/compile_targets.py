@@ -15,19 +15,11 @@ import torch
 import triton
 
 import nlm
-from nlm.bench.cases import (
-    GPU_CASES,
-    KL,
-    LOSS,
-    SAMPLE,
-    SOFTMAX,
-    Case,
-    eager_cases,
-    make_tensors,
-    stepper,
-)
-from nlm.bench.contenders import ours
-from nlm.bench.gpu.jobs import compile_case
+from nlm.bench.case import Case
+from nlm.bench.cases import GPU_CASES
+from nlm.bench.dry_run import Variant, compile_case
+from nlm.bench.ops import OPS
+from nlm.bench.ops.head import KL, LOSS, SAMPLE, SOFTMAX
 from nlm.kernels.head import launchers, tiling
 from nlm.kernels.head.operands import Draws, Extras, Head, Pull
 from nlm.kernels.recurrent import regimes
@@ -143,9 +135,9 @@ def head_jobs(chip):
 
 def untiled_kernels(dtype, changes):
     case = dataclasses.replace(Case("", SOFTMAX, 16, 4096, V, bias=True, softcap=30.0), **changes)
-    tensors = make_tensors(case, torch.device("meta"))
+    op = OPS[case.op]
     with mock.patch.object(tiling, "launch"):
-        stepper(ours(case, tensors), tensors)()
+        op.entrant(op.ours)(case, op.tensors(case, torch.device("meta")))()
 
 
 def recurrent_jobs(chip):
@@ -188,9 +180,9 @@ def benchmark_shapes(*names):
     """Every kernel of these cases on an H100, with the tile that it would really take."""
     return [
         fact
-        for case in eager_cases(GPU_CASES)
+        for case in GPU_CASES
         if case.name in names
-        for fact in facts(compile_case(case, H100), case=case.name)
+        for fact in facts(compile_case(Variant(case), H100)[1], case=case.name)
     ]
 
 
@@ -198,7 +190,7 @@ def special_values():
     """The compiler turns a size or stride of 1 into a constant, and the interpreter does not."""
     names = ("loss-keep", "loss-recompute", "loss-smooth", "kl-reverse", "softmax", "step-lstm")
     layers = [ops.LSTM, dataclasses.replace(ops.GRU, T=1).under(regimes.STEPPED)]
-    sample = ops.Op("linear_sample", ops.head_tensors, "_survey")
+    sample = ops.Op("linear_sample", ops.head_tensors, "nlm_survey")
     samples = [sample.given(min_p=0.1), sample.given(top_k=1, top_p=0.5)]
     with compiling_for(H100) as compiled:
         for op in (*map(ops.OPS.get, names), *samples, *layers):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,19 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from nlm.bench.cases import GPU_CASES, eager_cases
+from nlm.bench.cases import GPU_CASES
 from nlm.kernels.runtime.chips import TARGETS
 from tests.contract.ops import OPS
+from tests.kernels.names import KERNELS
 
 ROOT = Path(__file__).parents[2]
-KERNELS = {
-    name
-    for path in (ROOT / "kernels").rglob("*.py")
-    for name in re.findall(r"(?:launch|launch_tiles|Prepared)\(\s*(_\w+),", path.read_text("utf-8"))
-}
-LARGE = {"_exponentials", "_recomputed_gradient", "_survey"}
-PRODUCTS = LARGE | {"_target_scores", "_step", "_products"}
-WALKS = {"_walk", "_walk_back"}
+LARGE = {"nlm_exponentials", "nlm_recomputed_gradient", "nlm_survey"}
+PRODUCTS = LARGE | {"nlm_target_scores", "nlm_step", "nlm_products"}
+WALKS = {"nlm_walk", "nlm_walk_back"}
 TRAINING = {case.name for case in GPU_CASES if case.op.startswith("linear_") and case.rows > 64}
 TENSOR_CORES = {"wgmma", "mma.sync", "tcgen05.mma", "v_mfma"}
 
@@ -92,7 +87,7 @@ def test_a_split_walk_acquires_what_its_team_wrote(compile_with):
 
 
 def test_benchmark_shapes_on_an_h100(compile_with):
-    heads = [case.name for case in eager_cases(GPU_CASES) if case.op.startswith("linear_")]
+    heads = [case.name for case in GPU_CASES if case.op.startswith("linear_") and not case.graph]
     kernels = compile_with("benchmark_shapes", *heads)
     large = [k for k in kernels if k["kernel"] in LARGE and k["case"] in TRAINING]
     assert {kernel["case"] for kernel in large} == TRAINING

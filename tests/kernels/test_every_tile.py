@@ -61,7 +61,7 @@ def test_sample_tiles(kernels, tile, dtype):
     weight = 5 * torch.randn(V, 64, device=kernels.device).sign().to(dtype)
     with force(tile), few_multiprocessors():
         assert torch.equal(functional.linear_sample(weight[words], weight).tokens, words)
-    assert "_survey" in kernels.launched
+    assert "nlm_survey" in kernels.launched
 
 
 @every_tile(step.candidates, step.ELMAN)

@@ -45,7 +45,7 @@ def test_every_option_in_every_regime(op, kernels, regime):
     dtype = torch.float32 if op.function == "relu" or op is FULL_LSTM else torch.bfloat16
     check(op.under(regime), kernels, op.tensors(kernels, dtype, SMALL))
     if not GPU:  # where a launch that was prepared does not pass through Triton's `run`
-        assert (kernels.launched.count("_walk") == 1) == (regime != STEPPED)
+        assert (kernels.launched.count("nlm_walk") == 1) == (regime != STEPPED)
 
 
 def every_tile():
@@ -121,7 +121,7 @@ def test_teams_that_do_not_fit_together_take_turns(kernels, multiprocessors, lau
     """Two directions, each a team of two programs."""
     with simulate(dataclasses.replace(H100, multiprocessors=2 * multiprocessors)):
         check(GRU.under(SPLIT), kernels, GRU.tensors(kernels, size=(5, 8, 16)))
-    assert kernels.launched.count("_walk") == launches
+    assert kernels.launched.count("nlm_walk") == launches
 
 
 @pytest.mark.parametrize("chip", TARGETS.values(), ids=TARGETS)
@@ -166,7 +166,7 @@ def test_a_tile_that_compiles_too_large_gives_way_to_the_next(kernels, monkeypat
 
     monkeypatch.setattr(launch.Prepared, "shared_memory", property(shared_memory))
     check(LSTM, kernels, LSTM.tensors(kernels, size=SMALL))
-    assert kernels.launched.count("_walk") == LSTM.T
+    assert kernels.launched.count("nlm_walk") == LSTM.T
 
 
 def test_a_prepared_kernel_is_launched_with_every_argument_in_order():

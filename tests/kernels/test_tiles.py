@@ -42,12 +42,19 @@ def test_a_format_1_table_overrides_the_rule_for_its_chip_and_problem_alone(tabl
         (FORMAT_1[:50], "Unterminated"),
         (FORMAT_1.replace('"format": 1', '"format": 99'), "format 99"),
         (FORMAT_1.replace('"warps"', '"wraps"'), "not a table of tiles"),
+        (FORMAT_1.replace('"warps": 4', '"warps": [4]'), "not a whole number"),
         ("[]", "not a table of tiles"),
     ],
 )
 def test_a_damaged_table_warns_and_leaves_the_rule(table, text, cause):
     table.write_text(text)
     with pytest.warns(UserWarning, match=f"tiles.json.*{cause}"):
+        assert tiles.choose(tiling.candidates, H100, PROBLEM) == tiling.WIDE
+
+
+def test_a_tile_that_no_rule_knows_warns_and_leaves_the_rule(table):
+    table.write_text(FORMAT_1.replace('"rows": 128', '"rows": 100'))
+    with pytest.warns(UserWarning, match="rows=100.* is no candidate"):
         assert tiles.choose(tiling.candidates, H100, PROBLEM) == tiling.WIDE
 
 

@@ -51,7 +51,7 @@ def test_every_depth_goes_through_one_fused_loss(route, smoothing):
         for loss in (head(*inputs, label_smoothing=smoothing), losses[0] + 0.4 * losses[1:].mean())
     ]
     torch.testing.assert_close(*results)
-    assert route.launched.count("_exponentials") == route.kernels
+    assert route.launched.count("nlm_exponentials") == route.kernels
     torch.testing.assert_close(head(*inputs, label_smoothing=smoothing, per_depth=True), losses)
 
 

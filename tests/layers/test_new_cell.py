@@ -47,7 +47,7 @@ def test_the_new_layers_kernels_match_its_twin(layer, kernels, monkeypatch, regi
 
     with in_regime(regime):
         ours = run(layer.to(kernels.device), x)
-    assert "_walk_back" in kernels.launched
+    assert "nlm_walk_back" in kernels.launched
     monkeypatch.undo()
     with nlm.backend("torch"):
         wanted = run(layer.double(), x.double())

@@ -7,7 +7,6 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.utils._pytree import tree_leaves
@@ -84,7 +83,7 @@ def test_layers_load_a_checkpoint_and_give_torchs_results(route, kind, options, 
         states = () if hx is None else hx
         results.append(with_gradients((output, state), x, states, list(layer.parameters())))
     torch.testing.assert_close(*results)
-    assert ("_walk_back" in route.launched) == route.kernels
+    assert ("nlm_walk_back" in route.launched) == route.kernels
 
 
 @pytest.mark.parametrize("kind", ["GRUCell", "LSTMCell"])
@@ -112,13 +111,13 @@ def test_plain_layers_on_the_fallback_are_one_native_op(fallback, monkeypatch, k
 def test_layers_compile_whole_for_any_length(route):
     """pytorch 158007."""
     torch.compiler.reset()
-    lstm, counter = nlm.LSTM(D, H, 2, device=route.device), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(lstm, backend=counter, fullgraph=True, dynamic=True)
-    for steps, rows in ((2, 6), (9, 4)):
+    lstm = nlm.LSTM(D, H, 2, device=route.device)
+    compiled = torch.compile(lstm, backend="aot_eager", fullgraph=True, dynamic=True)
+    for steps, rows, stance in ((2, 6, "default"), (9, 4, "fail_on_recompile")):
         x = torch.randn(steps, rows, D, device=route.device)
-        results = [with_gradients(f(x), list(lstm.parameters())) for f in (compiled, lstm)]
+        with torch.compiler.set_stance(stance):
+            results = [with_gradients(f(x), list(lstm.parameters())) for f in (compiled, lstm)]
         torch.testing.assert_close(*results)
-    assert counter.frame_count == 1
 
 
 def test_backward_through_layers_in_eval_mode(route):

@@ -32,10 +32,10 @@ def test_loss_curve_on_penn_treebank(kernels):
     V = len(corpus.vocabulary)
     assert V > 9900
     batches = loop.windows(corpus.train.to(kernels.device), batch=16, window=3)
-    ours, plain = (m.to(kernels.device) for m in (RecurrentModel("lstm", V, 32), PlainModel(V, 32)))
+    ours, plain = (m.to(kernels.device) for m in (RecurrentModel("lstm", V, 48), PlainModel(V, 48)))
     plain.load_state_dict(ours.state_dict())
     curves = [torch.stack(list(loop.train(model, batches, 20))) for model in (ours, plain)]
-    assert kernels.launched.count("_exponentials") == 20
-    assert kernels.launched.count("_walk_back") == 20
+    assert kernels.launched.count("nlm_exponentials") == 20
+    assert kernels.launched.count("nlm_walk_back") == 20
     torch.testing.assert_close(*curves, rtol=1e-5, atol=0)
     assert curves[0][-3:].mean() < curves[0][0] - 0.2

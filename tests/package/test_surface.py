@@ -77,6 +77,7 @@ LAYERS = [
     "functional",
     "fallback",
     "kernels",
+    "system",
 ]
 
 
@@ -120,22 +121,35 @@ def test_the_names_in_a_normalised_layers_checkpoint():
     assert list(nlm.LSTM(2, 3, layer_norm=True).state_dict()) == theirs + ours
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "train FILE --model lstm --tokens characters --steps 3 --seed 1 --device cpu --json",
-        "bench --op rnn_step --quick --out FILE --device cpu --json",
-    ],
-)
+CASES = "--case NAME --shape N=1 --dtype float16 --forward-only"
+LIMITS = "--minutes 1 --verbose --device cpu --json"
+POSITIONAL = {"train": ["file"], "profile": ["op"]}
+LINES = [
+    "train FILE --model lstm --tokens characters --steps 3 --seed 1 --device cpu --json",
+    f"bench --op rnn_step {CASES} --quick --out A --html B --load C --compare D {LIMITS}",
+    f"bench --op linear_topk {CASES} --full {LIMITS}",
+    f"profile lstm {CASES} --trace FILE --device cpu --json",
+    "profile linear_cross_entropy --target sm_90",
+    "profile train_step --ncu",
+    f"tune --op gru {CASES} --out FILE {LIMITS}",
+    "doctor --op rnn --device cpu --json",
+]
+
+
+@pytest.mark.parametrize("line", LINES)
 def test_flags(line):
     options = vars(make_parser().parse_args(line.split()))
-    assert set(options) - {"command", "file"} == set(re.findall(r"--(\w+)", line))
+    pinned = " ".join(each for each in LINES if each.split()[0] == options["command"])
+    flags = {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", pinned)}
+    assert set(options) - {"command", *POSITIONAL.get(options["command"], ())} == flags
 
 
 @pytest.mark.parametrize("name", [name for name in SIGNATURES if "forward" not in name])
 def test_docstring_examples(name):
     module = importlib.import_module(public(name).__module__)
-    [example] = doctest.DocTestFinder(recurse=False).find(public(name), name, module)
+    [example] = doctest.DocTestFinder(recurse=False).find(
+        public(name), name, module, extraglobs={"torch": torch}
+    )
     assert doctest.DocTestRunner().run(example) == (0, len(example.examples)) != (0, 0)
 
 

@@ -20,7 +20,7 @@ def cap_(products: Tensor, bias: Tensor | None, softcap: float | None) -> Tensor
 
 
 def scores_into(head: Head, out: Tensor) -> Tensor:
-    product(head.x, head.weight.T, out)
+    product(head.x, head.weight.T, out, spare=head.spare)
     return cap_(out, head.bias, head.softcap)
 
 

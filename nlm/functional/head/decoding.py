@@ -186,7 +186,10 @@ def topk_forward(
     budget: int | None,
     k: int,
 ) -> list[Tensor]:
-    head, run = Head(x, weight, bias, temperature, softcap), launchers(kernels)
+    head, run = (
+        Head(x, weight, bias, temperature, softcap, spare=budget is None),
+        launchers(kernels),
+    )
     work = _work(head, kernels, budget, k, copies=1)
     work = work._replace(needs=work.needs._replace(per_token=16 + 3 * k))  # results, until joined
 
@@ -231,7 +234,10 @@ def sample_forward(
     min_p: float | None,
 ) -> list[Tensor]:
     """A pure function of `uniform`, so PyTorch's generators serve seeds and CUDA graphs."""
-    head, run = Head(x, weight, bias, temperature, softcap), launchers(kernels)
+    head, run = (
+        Head(x, weight, bias, temperature, softcap, spare=budget is None),
+        launchers(kernels),
+    )
     filtered = (top_k, top_p, min_p) != (None, None, None)
     copies = filtered * (1 if kernels or top_k else 12)  # the fallback sorts
     work = _work(head, kernels, budget, top_k or 0, copies)

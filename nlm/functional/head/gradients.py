@@ -118,7 +118,8 @@ def _sweep(
                     dx_sums[span.start] = _sum_for(dx[rows])
                 for part in parts:
                     begun = columns.start + part.start > 0
-                    product(g[:, part], head.weight[columns][part], dx_sums[span.start], begun)
+                    weight = head.weight[columns][part]
+                    product(g[:, part], weight, dx_sums[span.start], begun, work.budget is None)
                 if columns is slices[-1]:
                     _finish_rows(work, dx_sums.pop(span.start), r, dx, rows)
         for sums in words:
@@ -175,7 +176,9 @@ class _WordSums:
             scaled = torch.empty((len(g), self.total.shape[1]), dtype=g.dtype, device=g.device)
             launchers(self.work.kernels).scale_rows(x[:, : self.features][rows], r, scaled)
             for part in parts:
-                product(g[:, part].T, scaled, self.total[part], accumulate)
+                product(
+                    g[:, part].T, scaled, self.total[part], accumulate, self.work.budget is None
+                )
         if self.db is not None and not self.folded:
             self.db.addmv_(g[:, : len(self.db)].T, r.contiguous(), beta=int(accumulate))
 

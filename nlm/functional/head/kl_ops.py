@@ -116,8 +116,18 @@ def kl_div_forward(
     For Plan.CHUNKS that is the gradients for an upstream of 1. For Plan.RECOMPUTE it is the list
     of tokens and, for each token, both heads' normalisers, the centre and the scale.
     """
-    head = Head(x, weight, bias, temperature, softcap)
-    heads = [head, Head(teacher_x, teacher_weight, teacher_bias, temperature, teacher_softcap)]
+    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
+    heads = [
+        head,
+        Head(
+            teacher_x,
+            teacher_weight,
+            teacher_bias,
+            temperature,
+            teacher_softcap,
+            spare=budget is None,
+        ),
+    ]
     batch, run = _work(head, teacher_x, kernels, wanted, budget), launchers(kernels)
     packed = x.new_zeros((6, batch.N), dtype=wide(x.dtype))
     values = torch.zeros_like(packed[0])
@@ -182,8 +192,18 @@ def kl_div_backward(
 ) -> list[Tensor]:
     if saved[0].is_floating_point():  # Plan.CHUNKS
         return scale_gradients(saved, upstream, kernels, spent)
-    head = Head(x, weight, bias, temperature, softcap)
-    heads = [head, Head(teacher_x, teacher_weight, teacher_bias, temperature, teacher_softcap)]
+    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
+    heads = [
+        head,
+        Head(
+            teacher_x,
+            teacher_weight,
+            teacher_bias,
+            temperature,
+            teacher_softcap,
+            spare=budget is None,
+        ),
+    ]
     (order, packed), batch = saved, _work(head, teacher_x, kernels, wanted, budget)
     tokens = selection.restore(order, batch, skip)
     work, scales = tokens.narrow(batch), torch.where(packed[5] == 0, 0, packed[5] * upstream)

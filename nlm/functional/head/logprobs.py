@@ -139,7 +139,10 @@ def logprobs_forward(
 ) -> list[Tensor]:
     """The four results. Then, for backward: the list of tokens, the ids, their scores, five
     numbers for each token, and any logs."""
-    head, (N, K) = Head(x, weight, bias, temperature, softcap, invariant=True), index.shape
+    head, (N, K) = (
+        Head(x, weight, bias, temperature, softcap, invariant=True, spare=budget is None),
+        index.shape,
+    )
     work = _work(head, kernels, wanted, budget, K)
     ids = selection.labels_of("index", index, ignore_index, work.V)
     named = ids >= 0
@@ -213,7 +216,7 @@ def logprobs_backward(
     d / d logit = g at the ids + p (l - Σ g - e (log p + H))
     """
     order, ids, scores, (shift, others, total, log_total, entropy), *store = saved
-    head = Head(x, weight, bias, temperature, softcap, invariant=True)
+    head = Head(x, weight, bias, temperature, softcap, invariant=True, spare=budget is None)
     work, named = _work(head, kernels, wanted, budget, ids.shape[1]), ids >= 0
     g, to_entropy, to_sum = upstream[0].where(named, 0), *upstream[1:]
     live = named.any(1) & ((g != 0).any(1) | (to_entropy != 0) | (to_sum != 0))

@@ -100,7 +100,7 @@ def cross_entropy_forward(
     For Plan.CHUNKS that is the gradients for an upstream of 1. For the others it is the list of
     tokens, and then either r and the exponentials, or the makings of a `Pull` and any logs.
     """
-    head = Head(x, weight, bias, temperature, softcap)
+    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
     work, extras = _work(head, kernels, wanted, budget, smoothing > 0, stats)
     labels = selection.labels_of("target", target, ignore_index, work.V)
     if token_weight is not None:
@@ -223,7 +223,7 @@ def cross_entropy_backward(
     """The wanted gradients. Only an eager, last backward is `spent`, and may overwrite `saved`."""
     if saved[0].is_floating_point():  # Plan.CHUNKS
         return scale_gradients(saved, upstream, kernels, spent)
-    head = Head(x, weight, bias, temperature, softcap)
+    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
     work, _ = _work(head, kernels, wanted, budget, smoothing > 0, stats)
     tokens = selection.restore(saved[0], work, skip)
     if saved[1].dim() == 2:

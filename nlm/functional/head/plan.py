@@ -13,8 +13,10 @@ from typing import NamedTuple
 import torch
 
 from nlm.fallback.head.scores import TILE
+from nlm.fallback.onednn import SPARE_BYTES
 from nlm.fallback.product import WIDENING_BYTES, multiplies_natively, wide
 from nlm.kernels.head.operands import ROW_ALIGNMENT, Head, aligned
+from nlm.kernels.runtime.events import listeners, tell
 
 MIB = 2**20
 GPU_CAP = 5120 * MIB  # and at most a quarter of the device
@@ -120,6 +122,8 @@ class Work(NamedTuple):
     def fixed_bytes(self) -> int:
         native = self.block_dtype == self.dtype and multiplies_natively(self.dtype, self.device)
         widening = 0 if native else WIDENING_BYTES
+        if self.budget is None and self.device.type == "cpu":
+            widening += SPARE_BYTES
         # A wide bias or its gradient, and a GPU allocator's rounding of each large block.
         rounding = 8 * MIB if self.on_gpu else 0
         own = self.sum_size * (2 * self.V + self.needs.fixed)
@@ -181,6 +185,13 @@ def choose_plan(work: Work, scalar: bool, held: int) -> Plan:
 
     Each step is one comparison, so symbolic sizes add only a few guards.
     """
+    plan = _fastest_plan(work, scalar, held)
+    if listeners:
+        tell(plan)
+    return plan
+
+
+def _fastest_plan(work: Work, scalar: bool, held: int) -> Plan:
     if not any(work.wanted):
         return Plan.EVALUATE
     limit = work.limit()

@@ -106,7 +106,7 @@ def softmax_forward(
     budget: int | None,
     log: bool,
 ) -> Tensor:
-    head = Head(x, weight, bias, temperature, softcap)
+    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
     work = _work(head, kernels, wanted, budget)
     if any(wanted):
         sweep_blocks(work)  # a budget too small for backward is refused now, not then
@@ -130,7 +130,7 @@ def softmax_backward(
     output: Tensor,
     upstream: Tensor,
 ) -> list[Tensor]:
-    head = Head(x, weight, bias, temperature, softcap)
+    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
     work, run = _work(head, kernels, wanted, budget), launchers(kernels)
     totals = torch.empty(work.N, dtype=wide(x.dtype), device=x.device)
     for rows in spans(work.N, forward_rows(work)):

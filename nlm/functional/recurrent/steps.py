@@ -9,6 +9,7 @@ from nlm.functional.backends import takes_kernels
 from nlm.functional.checks import ShapeError, check_shape, common_dtype
 from nlm.functional.recurrent.arguments import check_memory, check_resets, split_state
 from nlm.functional.recurrent.step_ops import on_kernels
+from nlm.functional.wiring import ranged
 from nlm.kernels.recurrent.operands import CELLS, Step
 
 NAMES = ("input", "hx", "weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -130,7 +131,10 @@ def take_step(
     if not batched:
         input, h, c, resets = (t if t is None else t[None] for t in (input, h, c, resets))  # type: ignore[assignment]
     step = Step(input, h, c, weight_ih, weight_hh, bias_ih, bias_hh, resets)
-    h, c = (on_kernels if takes_kernels(input, dtype) else fallback.advance)(step, cell, dtype)
+    if takes_kernels(input, dtype):
+        h, c = on_kernels(step, cell, dtype)
+    else:
+        h, c = ranged("recurrent_step", fallback.advance, step, cell, dtype)
     if c is None:
         return h if batched else h[0]
     return (h, c) if batched else (h[0], c[0])

@@ -9,7 +9,6 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -24,21 +23,23 @@ class Outcome(NamedTuple):
     failure: str | None = None
 
 
-def _serve(pipe: Connection, log: Path, environment: dict[str, str]) -> None:
+def attempt(function: Callable[[Any], Any], job: Any) -> Outcome:
+    try:
+        return Outcome(job, function(job))
+    except Exception as error:  # noqa: BLE001 (it becomes the job's outcome)
+        traceback.print_exc()
+        return Outcome(job, failure=f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+def _serve(pipe: Connection, verbose: bool, environment: dict[str, str]) -> None:
     os.setsid()  # so that the compilers which a job starts are killed with it
     os.environ.update(environment)
-    with log.open("ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    if not verbose:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.dup2(2, 1)  # standard output belongs to the command's results
     pipe.send("ready")
     while True:
-        function, job = pipe.recv()
-        value = failure = None
-        try:
-            value = function(job)
-        except Exception as error:  # noqa: BLE001 (it becomes the job's outcome)
-            traceback.print_exc()
-            failure = f"{type(error).__name__}: {error}".splitlines()[0]
+        _, value, failure = attempt(*pipe.recv())
         pipe.send((value, failure, _device_works()))
 
 
@@ -54,10 +55,10 @@ def _device_works() -> bool:
 
 
 class _Worker:
-    def __init__(self, log: Path, environment: dict[str, str]) -> None:
+    def __init__(self, verbose: bool, environment: dict[str, str]) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(far_end, log, environment))
+        self.process = context.Process(target=_serve, args=(far_end, verbose, environment))
         self.process.start()
         far_end.close()
         self.job: Any = None
@@ -74,11 +75,11 @@ class _Worker:
 def run_jobs(
     function: Callable[[Any], Any],
     jobs: Sequence[Any],
-    log: Path,
     *,
     deadline: float,
     patience: float,
     workers: int = 1,
+    verbose: bool = False,
     environment: dict[str, str] | None = None,
 ) -> Iterator[Outcome]:
     """Yield an outcome for every job, as they end.
@@ -91,7 +92,7 @@ def run_jobs(
     try:
         while (waiting or pool) and time.monotonic() < deadline:
             while waiting and len(pool) < workers:
-                pool.append(_Worker(log, environment or {}))
+                pool.append(_Worker(verbose, environment or {}))
                 pool[-1].job = waiting.popleft()
             soonest = min(deadline, *(worker.due for worker in pool))
             ready = wait([worker.pipe for worker in pool], max(soonest - time.monotonic(), 0))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.bench.cases import Case, Forward, Tensors
+from nlm.bench.case import Case, Forward, Tensors
 
 
 def _loss_arguments(case: Case, tensors: Tensors, bias: bool, softcap: bool) -> list[Tensor]:

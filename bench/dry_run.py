@@ -1,0 +1,39 @@
+"""A case on meta tensors: what it would choose and launch on a chip, present or not."""
+
+import contextlib
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+import nlm
+from nlm.bench.case import Case
+from nlm.bench.ops import OPS
+from nlm.kernels.runtime.chips import Chip, simulate
+from nlm.kernels.runtime.events import listening
+from nlm.kernels.runtime.tiles import Problem, Tile, force
+
+if TYPE_CHECKING:
+    from nlm.kernels.runtime.offline import Compiled
+
+
+class Variant(NamedTuple):
+    """A case, with one of its problems on a tile of our choosing."""
+
+    case: Case
+    forced: tuple[Tile, Problem] | None = None
+
+
+def events_of(case: Case, chip: Chip) -> list[object]:
+    op = OPS[case.op]
+    with simulate(chip), nlm.backend("triton"), listening() as events:
+        op.entrant(op.ours)(case, op.tensors(case, torch.device("meta")))()
+    return events
+
+
+def compile_case(variant: Variant, chip: Chip) -> tuple[list[object], list["Compiled"]]:
+    """The events, and the kernel of each `Launch` among them. Also fills Triton's disk cache."""
+    from nlm.kernels.runtime.offline import compiling_for
+
+    tiling = force(*variant.forced) if variant.forced else contextlib.nullcontext()
+    with compiling_for(chip) as compiled, tiling:
+        return events_of(variant.case, chip), compiled

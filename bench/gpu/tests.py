@@ -1,0 +1,116 @@
+"""The ops' tests on the device, each in a worker that may crash or hang."""
+
+import os
+import random
+import re
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nlm.bench.environment import CHECKOUT, describe_environment
+from nlm.bench.ops import OPS
+from nlm.bench.pool import NOT_RUN, run_jobs
+from nlm.bench.report.text import literal
+from nlm.system.files import save_json
+
+FORMAT = 1
+SUITE = (
+    "tests/contract",
+    "tests/functional",
+    "tests/kernels/test_every_tile.py",
+    "tests/kernels/test_regimes.py",
+    "tests/layers/test_recurrent.py",
+    "tests/layers/test_recurrent_options.py",
+)
+# Test workers run side by side, and start pytest once for each test.
+ONE_CORE = dict.fromkeys(
+    ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD"), "1"
+)
+
+
+class _Recorder:
+    """A pytest plugin."""
+
+    def __init__(self) -> None:
+        self.collected: list[str] = []
+        self.failures: list[str] = []
+        self.skipped = False
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        self.collected = [item.nodeid for item in session.items]
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        self.skipped |= report.skipped
+        if report.failed:
+            self.failures.append(report.longreprtext[-1500:])
+
+
+def _pytest(*arguments: str) -> _Recorder:
+    import pytest
+
+    recorder = _Recorder()
+    options = ["-qq", "--tb=short", "-p", "no:cacheprovider", "--rootdir", str(CHECKOUT)]
+    status = pytest.main([*options, *arguments], plugins=[recorder])
+    if status != 0 and not recorder.failures:
+        raise RuntimeError(f"pytest ended with status {int(status)}; see log.txt")
+    return recorder
+
+
+def collect_tests(paths: tuple[str, ...]) -> list[str]:
+    return _pytest("--collect-only", *(str(CHECKOUT / path) for path in paths)).collected
+
+
+def run_test(test: str) -> str:
+    recorder = _pytest(f"{CHECKOUT}/{test}")
+    if recorder.failures:
+        return f"failed: {recorder.failures[0]}"
+    return "skipped" if recorder.skipped else "passed"
+
+
+def tests_for(op: str | None, tests: list[str]) -> list[str]:
+    """The device's tests of `op`: the kernels' first, and mixed, so that a short run meets all."""
+
+    def concerns(test: str) -> bool:
+        named = {each.word for each in OPS.values()} & set(re.findall("[a-z]+", test))
+        return "[fallback" not in test and (op is None or OPS[op].word in named or not named)
+
+    chosen = [test for test in tests if concerns(test)]
+    random.Random(0).shuffle(chosen)
+    return sorted(chosen, key=lambda test: "gpu-fallback" in test)
+
+
+def _workers(device: torch.device) -> int:
+    cores = len(os.sched_getaffinity(0))
+    if device.type != "cuda":
+        return 1
+    # The tests of large offsets each reserve over 4 GiB.
+    return max(1, min(cores, torch.cuda.get_device_properties(0).total_memory // (7 * 2**30)))
+
+
+def run_suite(
+    path: Path, device: torch.device, op: str | None, deadline: float, most: int | None
+) -> tuple[bool, str]:
+    """Save each test's verdict as it comes. Gives whether all went well, and a summary."""
+    options: Any = dict(deadline=deadline, patience=120, verbose=True, environment=ONE_CORE)
+    [(_, found, failure)] = run_jobs(collect_tests, [SUITE], **options)
+    if failure is not None:
+        return False, f"The tests could not be collected: {literal(failure)}"
+    verdicts = dict.fromkeys(tests_for(op, found)[:most], NOT_RUN)
+    record = {"format": FORMAT, "environment": describe_environment(device), "tests": verdicts}
+    saved = 0.0
+    for test, verdict, failure in run_jobs(
+        run_test, list(verdicts), workers=_workers(device), **options
+    ):
+        verdicts[test] = verdict or (NOT_RUN if failure == NOT_RUN else f"failed: {failure}")
+        if time.monotonic() > saved + 1:
+            save_json(path, record)
+            saved = time.monotonic()
+    save_json(path, record)
+    counts = Counter(verdict.partition(":")[0] for verdict in verdicts.values())
+    lines = [", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + "."]
+    failed = [test for test, verdict in verdicts.items() if verdict.startswith("failed")]
+    lines += [f"- {literal(test)}: {literal(verdicts[test][-200:])}" for test in failed[:10]]
+    return counts["passed"] > 0 and not failed, "\n".join(lines)

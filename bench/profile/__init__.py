@@ -1,0 +1,1 @@
+"""Where an op's time goes, on a device or on paper."""

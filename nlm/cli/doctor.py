@@ -1,0 +1,103 @@
+"""Print the versions, the device and each op's backend, and check every kernel."""
+
+import argparse
+import json
+from typing import Any
+
+import torch
+
+from nlm.bench import doctor
+from nlm.bench.case import DTYPES
+from nlm.bench.environment import device_name, versions
+from nlm.bench.report.text import figure, literal, markdown
+from nlm.cli.arguments import UsageError, add_common, open_device
+from nlm.cli.progress import Progress
+from nlm.functional.backends import HAS_TRITON, describe, explain
+from nlm.kernels.runtime import tiles
+
+OPS = tuple(dict.fromkeys(case.op for case in doctor.CASES))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--op", choices=OPS, help="only this op")
+    add_common(parser)
+
+
+def _backend(device: torch.device, dtype: str) -> dict[str, str]:
+    try:
+        kind = getattr(torch, dtype)
+        return {"backend": describe(device, kind), "why": explain(device, kind)}
+    except (RuntimeError, TypeError, ValueError) as error:
+        return {"backend": "none: it raises", "why": str(error)}
+
+
+def _tables(device: torch.device) -> list[str]:
+    entries, damaged = set(), []
+    for path in tiles.table_paths():
+        try:
+            entries |= set(tiles.load_table(path).get(device_name(device), ()))
+        except (OSError, ValueError) as error:
+            damaged.append(f"{path} is ignored: {error}")
+    return [f"{len(entries)} for this device; the cache is {tiles.cache_folder()}", *damaged]
+
+
+def _layers_note(device: torch.device) -> str:
+    from nlm.kernels.recurrent.regimes import is_proven
+    from nlm.kernels.runtime.chips import chip_of
+
+    return "" if is_proven(chip_of(device)) else "; large ones step until `nlm tune` has run"
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = [", ".join(f"{name} {version}" for name, version in report["versions"].items())]
+    lines += [f"Device: {report['device']}", *(f"Tuned tiles: {t}" for t in report["tables"])]
+    groups: dict[tuple[str, str], tuple[dict, dict]] = {}
+    for op, by_dtype in report["backends"].items():
+        for dtype, choice in by_dtype.items():
+            ops, dtypes = groups.setdefault((choice["backend"], choice["why"]), ({}, {}))
+            ops[op] = dtypes[dtype] = None
+    for (backend, why), (ops, dtypes) in groups.items():
+        lines.append(f"Backend {backend} for {', '.join(ops)} in {', '.join(dtypes)}: {why}")
+    cells = [["Check", "On", "Result", "Error", "Kernels"]]
+    for check in report["checks"]:
+        result = [check["failure"] or "right", figure(check["error"], "{:.1e}")]
+        cells.append([check["name"], check["on"], *result, ", ".join(check["kernels"])])
+    failed = sum(check["failure"] is not None for check in report["checks"])
+    kernels = {kernel for check in report["checks"] for kernel in check["kernels"]}
+    end = f"{len(report['checks'])} checks of {len(kernels)} kernels, and {failed} failed."
+    return "\n\n".join(["\n".join(f"- {literal(line)}" for line in lines), markdown(cells), end])
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        device, _ = open_device(options.device)
+    except UsageError as error:
+        if str(error).startswith("--device"):
+            raise
+        # A backend that cannot be had is what this command is for.
+        device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    ops = [op for op in OPS if options.op in (None, op)]
+    backends = {
+        op: {dtype: _backend(device, dtype) for dtype in (*DTYPES, "float64")} for op in ops
+    }
+    usual = _backend(device, "float32")["backend"]
+    if usual == "triton" and explain(device, torch.float32) == "the GPU is supported":
+        for op in {"rnn", "gru", "lstm"} & set(ops):
+            for dtype in DTYPES:
+                backends[op][dtype]["why"] += _layers_note(device)
+
+    cpu = torch.device("cpu")
+    routes = {"GPU": ("triton", device)} if usual == "triton" else {}
+    if not routes:
+        routes["fallback"] = ("torch", device if device.type == "cuda" else cpu)
+        routes |= {"interpreter": ("triton", cpu)} if HAS_TRITON else {}
+    cases = [case for case in doctor.CASES if case.op in ops]
+    checks, progress = [], Progress(len(cases) * len(routes))
+    for where, route in routes.items():
+        for check in doctor.run_checks(cases, *route):
+            checks.append(check._asdict() | {"on": where})
+            progress.show(len(checks), check.name)
+    report: dict[str, Any] = {"versions": versions(), "device": device_name(device)}
+    report |= {"tables": _tables(device), "backends": backends, "checks": checks}
+    print(json.dumps(report) if options.json else _as_text(report))
+    return int(usual.startswith("none") or any(check["failure"] for check in checks))

@@ -1,0 +1,48 @@
+"""Large float32 products through oneDNN, on the CPUs where that is faster than PyTorch's `mm`.
+
+`mm` calls MKL, which leaves AVX-512 unused on AMD's processors.
+"""
+
+import torch
+from torch import Tensor
+
+SIDE = 512  # a piece of an operand or of the result holds at most its square
+SPARE_BYTES = 4 * SIDE * SIDE * 4
+LEAST, SHALLOWEST = 2**26, 128  # the multiplications, and the depth, that repay the copies
+
+_cpu = getattr(torch.cpu, "get_capabilities", dict)()
+FASTER = (
+    "AMD" in _cpu.get("cpu_name", "")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+)
+
+
+def suits(a: Tensor, b: Tensor, out: Tensor) -> bool:
+    if not (FASTER and out.is_cpu and a.dtype == b.dtype == out.dtype == torch.float32):
+        return False
+    large = len(b) >= SHALLOWEST and out.numel() * len(b) >= LEAST
+    return large and bool(torch.backends.mkldnn.enabled)
+
+
+def linear(a: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
+
+
+def product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+    if a.stride(1) != 1 and b.shape[1] < len(a):  # oneDNN wants rows of `a`, so take the smaller
+        a, b, out = b.T, a.T, out.T
+    height = min(len(a), SIDE)
+    depth = min(len(b), SIDE * SIDE // max(height, min(b.shape[1], SIDE)))
+    width = SIDE * SIDE // max(height, depth)
+    for rows, totals in zip(a.split(height), out.split(height), strict=True):
+        for step, (left, right) in enumerate(
+            zip(rows.split(depth, 1), b.split(depth), strict=True)
+        ):
+            left = left.contiguous()
+            for columns, total in zip(right.split(width, 1), totals.split(width, 1), strict=True):
+                # Its fast code needs an operand without gaps, in either order.
+                weight = columns.T if columns.T.is_contiguous() else columns.contiguous().T
+                part = linear(left, weight)
+                total.add_(part) if accumulate or step else total.copy_(part)

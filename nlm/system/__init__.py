@@ -1,0 +1,1 @@
+"""What the commands need from the machine: its memory, and files that survive a kill."""

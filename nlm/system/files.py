@@ -1,0 +1,34 @@
+"""Files that are replaced in one step."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft to write. A kill at any moment, or a second writer, leaves `path` whole."""
+    path = path.resolve()
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        yield path
+        return
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def save_json(path: Path, content: object) -> None:
+    save_text(path, json.dumps(content, indent=1) + "\n")
