@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 SIDE = 512  # a piece of an operand or of the result holds at most its square
-SPARE_BYTES = 4 * SIDE * SIDE * 4
+SPARE_BYTES = 6 * SIDE * SIDE * 4
 LEAST, SHALLOWEST = 2**26, 128  # the multiplications, and the depth, that repay the copies
 
-_cpu = getattr(torch.cpu, "get_capabilities", dict)()
+_cpu: dict = getattr(torch.cpu, "get_capabilities", dict)()
 FASTER = (
     "AMD" in _cpu.get("cpu_name", "")
     and torch.backends.cpu.get_cpu_capability() == "AVX512"

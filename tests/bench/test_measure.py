@@ -10,6 +10,7 @@ from nlm.bench import cases, memory, timer
 from nlm.bench.case import Case, is_yardstick
 from nlm.bench.measure import measure, ran
 from nlm.bench.ops import OPS, head_check
+from nlm.bench.report.manual import HEADLINES
 from nlm.system import memory as machine
 from tests.bench.samples import CASE
 
@@ -77,7 +78,7 @@ def test_a_topk_of_the_wrong_words_is_wrong():
     assert judge([logprobs, ids]) < 1e-6 < 0.1 < judge([logprobs, ids.flip(1)])
 
 
-PRODUCTS = ["llama3-8b", "scoring", "distil", "decode-16", "gru-step-64x256-train", "agent-lstm"]
+PRODUCTS = ["llama3-8b", "scoring", "distil", "decode-16", "gru-step-64x256", "agent-lstm"]
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -91,8 +92,10 @@ def test_declared_operations_are_those_that_pytorch_counts(name):
 
 
 def test_names_are_unique_and_every_op_has_cases_for_both_devices():
-    names = [case.name for case in (*cases.GPU_CASES, *cases.CPU_CASES)]
-    assert len(names) == len(set(names)) and set(names) >= cases.QUICK | cases.COMPILED_BY_DEFAULT
+    for listed in (cases.GPU_CASES, cases.CPU_CASES):
+        assert len(listed) == len({case.name for case in listed})
+    names = {case.name for case in (*cases.GPU_CASES, *cases.CPU_CASES)}
+    assert names >= cases.QUICK | cases.COMPILED_BY_DEFAULT | set(HEADLINES)
     assert {c.op for c in cases.GPU_DEFAULT} == {c.op for c in cases.CPU_DEFAULT} == set(OPS)
     assert max(map(memory.needed_bytes, cases.GPU_CASES)) < 78 * 2**30
 

@@ -74,7 +74,13 @@ def test_a_target_needs_no_gpu(command):
     assert (product["programs"], product["spilled_bytes"]) == (132, 0)
     assert product["tensor_cores"] == "wgmma" and product["occupancy"]["programs"] == 1
     out = command(
-        "profile", "rnn", "--shape", "T=7,B=2,H=8192", "--forward-only", "--target", "sm_86"
+        "profile",
+        "rnn",
+        "--shape",
+        "T=7,B=2,H=8192,layers=1",
+        "--forward-only",
+        "--target",
+        "sm_86",
     )[1]
     assert "walk-tanh is stepped" in out and "| nlm_walk | 7 " in out
 

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nlm.bench.cases import GPU_CASES, LOSS, make_tensors
+from nlm.bench.cases import GPU_CASES, LOSS
+from nlm.bench.ops import OPS
 from nlm.functional.head import arguments, plan
 from nlm.functional.head.arguments import budget_in_bytes
 from nlm.functional.head.plan import Plan, Wanted, Work, choose_plan
@@ -61,7 +62,7 @@ def test_benchmark_shapes_keep_their_logs_by_default(kernels, monkeypatch, name,
     case = replace(CASES[name], bias=bias)
     run(
         replace(ops.LOSS, function=case.op).given(**case.options).formula(),
-        make_tensors(case, META),
+        OPS[LOSS].tensors(case, META),
     )
     assert made == ["stored"]
 
