@@ -145,6 +145,8 @@ class Op:
     peers: tuple[Peer, ...] = ()
     stepper: Callable[[Forward, Tensors], Step] = stepper
     tf32: Any = torch.backends.cuda.matmul  # the setting that its float32 products follow
+    stand_in: Callable[[Case], Case] | None = None  # its kernels, if it cannot run on meta tensors
+    needs: str | None = None  # a library
 
     def tensors(self, case: Case, device: torch.device) -> Tensors:
         return self.inputs(case, Values(case, device))

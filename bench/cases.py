@@ -5,7 +5,9 @@ from typing import Any
 
 from nlm.bench.case import Case
 from nlm.bench.ops import OPS
+from nlm.bench.ops.converted import CAUSAL
 from nlm.bench.ops.head import DECODING, KL, LOGPROBS, LOSS, SAMPLE, SOFTMAX, TOPK
+from nlm.bench.ops.mixing import GATED, SCAN, WINDOW
 from nlm.bench.ops.recurrent import GATES, STEPS
 from nlm.bench.ops.training import TRAIN
 
@@ -15,9 +17,10 @@ def in_graph(case: Case) -> Case:
 
 
 def is_launch_bound(case: Case) -> bool:
-    """Whether the host may take as long as a GPU. Packed sequences cannot be captured."""
-    small = case.op in (*STEPS, *DECODING) or OPS[case.op].work(case).flops < 1e10
-    return small and not case.packed
+    """Whether the host may take as long as a GPU. Some work cannot be captured."""
+    work = OPS[case.op].work(case)
+    small = case.op in (*STEPS, *DECODING) or (work.flops < 1e10 and work.bytes < 1e8)
+    return small and not case.packed and case.op != CAUSAL
 
 
 def both_ways(*cases: Case) -> list[Case]:
@@ -72,9 +75,13 @@ GPU_DEFAULT = both_ways(
     Case("finetune", LOSS, 8192, 4096, 128_256, ignored=0.6),
     Case("finetune-frozen", LOSS, 8192, 4096, 128_256, ignored=0.6, frozen=True),
     *_LAYERS,
+    Case("llama-270m", CAUSAL, 8, 640, 262_144, steps=1024, layers=18),
     Case("lstm-lm", TRAIN, 64, 1024, 33_278, steps=128, layers=2),
     *(_decode(name, op, N, **filters) for name, op, filters in _FILTERS[:3] for N in (1, 16, 64)),
     *(_step(kind, B, H, backward=False) for kind in GATES for B, H in _STEP_SIZES),
+    Case("swiglu", GATED, 8192, 2048, 5632),
+    Case("window", WINDOW, 16_384, 256, 1024, bias=True, steps=5),
+    Case("scan", SCAN, 8, 16, 1536, steps=2048),
     Case("distil", KL, 4096, 2048, 128_256),
 )
 GPU_CASES = GPU_DEFAULT + both_ways(
@@ -96,6 +103,10 @@ CPU_DEFAULT = [
     *(_step(kind, 64, 256, False, "float32") for kind in GATES),
     *(_layer("cpu-ptb-small", kind, 20, 200, 35, layers=2, dtype="float32") for kind in GATES),
     _layer("cpu-agent", "gru", 64, 128, 64, resets=True, dtype="float32"),
+    Case("cpu-swiglu", GATED, 768, 128, 341, "float32"),
+    Case("cpu-window", WINDOW, 1024, 128, 256, "float32", bias=True, steps=5),
+    Case("cpu-scan", SCAN, 12, 16, 256, "float32", steps=64),
+    Case("cpu-llama", CAUSAL, 2, 128, 32_000, "float32", steps=256),
     Case("zaremba-small", TRAIN, 20, 200, 10_000, "float32", steps=20, layers=2),
 ]
 CPU_CASES = [
@@ -113,6 +124,7 @@ CPU_CASES = [
 QUICK = {"cpu", "word-lm", "cpu-decode-16", "decode-1", "step-64x256", "step-64x256-graph"}
 # Compiling takes longer than all the timing, so a default run does it for these alone.
 COMPILED_BY_DEFAULT = {"llama3-8b", "gemma2-2b", "gpt2", "word-lm", "sample-1-graph"}
+COMPILED_BY_DEFAULT |= {"swiglu", "window"}
 
 
 def shrink(case: Case) -> Case:

@@ -24,6 +24,8 @@ class Variant(NamedTuple):
 
 
 def events_of(case: Case, chip: Chip) -> list[object]:
+    if stand_in := OPS[case.op].stand_in:
+        case = stand_in(case)
     op = OPS[case.op]
     with simulate(chip), nlm.backend("triton"), listening() as events:
         op.entrant(op.ours)(case, op.tensors(case, torch.device("meta")))()

@@ -1,6 +1,7 @@
 """Many cases, each with its contenders."""
 
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -51,6 +52,21 @@ def job_for(case: Case, effort: str, runner: Runner) -> Job:
     return Job(case, tuple(names), runner.device, seconds)
 
 
+def _why_not(case: Case, device: torch.device) -> str | None:
+    if is_missing(case):
+        return f"it needs {OPS[case.op].needs}"
+    try:
+        require_room(case, device)
+    except TooLargeError as error:
+        return str(error)
+    return None
+
+
+def is_missing(case: Case) -> bool:
+    library = OPS[case.op].needs
+    return library is not None and importlib.util.find_spec(library) is None
+
+
 def run_suite(cases: list[Case], effort: str, runner: Runner, results: Results) -> Iterator[Case]:
     """Fill `results`, and yield each case as it ends."""
     if not runner.interpreted:
@@ -58,12 +74,11 @@ def run_suite(cases: list[Case], effort: str, runner: Runner, results: Results) 
         [(_, results.ceilings, _)] = runner.run(ceilings, [cases])
     jobs = []
     for case in cases:
-        try:
-            require_room(case, runner.device)
-            jobs.append(job_for(case, effort, runner))
-        except TooLargeError as error:
-            results.cases[case] = [Row(OURS, note=f"not run: {error}")]
+        if why := _why_not(case, runner.device):
+            results.cases[case] = [Row(OURS, note=f"not run: {why}")]
             yield case
+        else:
+            jobs.append(job_for(case, effort, runner))
     runner.warm([Variant(job.case) for job in jobs])
 
     timed = functools.partial(runner.run, _measure)

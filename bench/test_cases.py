@@ -25,6 +25,8 @@ def test_speed(benchmark: Any, case: Case, contender: str) -> None:
     except MemoryError as error:
         pytest.skip(str(error))
     op = OPS[case.op]
+    if op.needs:
+        pytest.importorskip(op.needs)
     step = op.contenders(case, GPU)[contender](case, op.tensors(case, DEVICE))
     assert all(result.isfinite().all() for result in step())
     call = timer.captured(step) if case.graph else step

@@ -41,6 +41,8 @@ def searches_for(cases: list[Case], chip: Chip) -> list[Search]:
     """Each problem that the cases pose, in the first case that poses it."""
     searches: dict[Problem, Search] = {}
     for case in cases:
+        stand_in = OPS[case.op].stand_in
+        case = stand_in(case) if stand_in else case
         timed = in_graph(case) if is_launch_bound(case) else case  # a tile changes no host time
         for event in events_of(case, chip):
             if isinstance(event, Choice) and len(event.candidates) > 1:

@@ -5,8 +5,11 @@ What `__all__` lists, here and in `nlm.functional`, is public. Everything else m
 
 from nlm import functional
 from nlm.functional.backends import backend
+from nlm.integrations.convert import convert
+from nlm.integrations.scoring import logprobs
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
 from nlm.layers.head import LinearSoftmax
+from nlm.layers.mixing import GatedLinear, SelectiveScan, WindowLinear
 from nlm.layers.multi_token import MultiTokenHead
 from nlm.layers.recurrent import GRU, LSTM, RNN
 
@@ -16,10 +19,15 @@ __all__ = [
     "LSTM",
     "RNN",
     "GRUCell",
+    "GatedLinear",
     "LSTMCell",
     "LinearSoftmax",
     "MultiTokenHead",
     "RNNCell",
+    "SelectiveScan",
+    "WindowLinear",
     "backend",
+    "convert",
     "functional",
+    "logprobs",
 ]

@@ -59,6 +59,7 @@ def take_route(name, monkeypatch):
 def watch_kernels(route, monkeypatch):
     """Record every launch, and make the fallback fail if it is reached."""
     from nlm.fallback.head import launchers as head
+    from nlm.fallback.mixing import linear, scan
     from nlm.fallback.recurrent import cells, native, walk
     from nlm.kernels.head import exponentials, launchers
 
@@ -73,7 +74,8 @@ def watch_kernels(route, monkeypatch):
         pytest.fail("the fallback ran in a test of the kernels")
 
     monkeypatch.setattr(kind, "run", run)
-    for module, name in ((cells, "advance"), (native, "run"), (walk, "walk")):
+    twins = [(cells, "advance"), (native, "run"), (walk, "walk"), (linear, "activated_product")]
+    for module, name in (*twins, (scan, "scan"), (scan, "scan_back")):
         monkeypatch.setattr(module, name, forbidden)
     for name in launchers.__all__:
         monkeypatch.setattr(head, name, forbidden)

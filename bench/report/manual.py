@@ -16,6 +16,8 @@ HEADLINES = {
     "gemma2-2b": "Gemma 2 2B's loss",
     "sample-1-graph": "sampling one token",
     "flashrnn-lstm": "an LSTM of 768 over 1,024 steps",
+    "llama-270m": "a 270M model with 262,144 words, converted",
+    "scan": "Mamba's scan",
     "lstm-lm": "a training step of an LSTM model",
     "cpu": "the loss, 2,048 tokens by 32,000 words",
     "cpu-ignored": "the same with 60% of targets ignored",

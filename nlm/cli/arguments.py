@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from nlm.functional.backends import describe
+from nlm.training.checkpoint import Checkpoint, load_checkpoint
+from nlm.training.evaluation import Model
 
 
 class UsageError(Exception):
@@ -25,6 +27,29 @@ def positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
     return float(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def size(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
+    return float(text)
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1")
+    return float(text)
+
+
+def printable(text: str) -> str:
+    """Users' text must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
 def check_output(flag: str, path: Path | None) -> None:
@@ -62,3 +87,11 @@ def open_device(name: str | None) -> tuple[torch.device, str]:
         return device, describe(device, torch.float32)
     except (RuntimeError, ValueError) as error:
         raise UsageError(str(error)) from error
+
+
+def open_checkpoint(folder: Path, device: str | None) -> tuple[Checkpoint, Model]:
+    require_library("safetensors", "a checkpoint")
+    checkpoint = load_checkpoint(folder)
+    if checkpoint.vocabulary.tokenizer_json is not None:
+        require_library("tokenizers", "this checkpoint")
+    return checkpoint, checkpoint.model(open_device(device)[0])

@@ -5,11 +5,16 @@ import os
 import sys
 
 from nlm import __version__
-from nlm.cli import bench, doctor, profile, train, tune
-from nlm.cli.arguments import UsageError
+from nlm.cli import bench, doctor, evaluate, generate, profile, train, tune, vectors
+from nlm.cli.arguments import UsageError, printable
 from nlm.system.memory import TooLargeError
+from nlm.text.reading import TextError
+from nlm.training.checkpoint import CheckpointError
+from nlm.training.trainer import DivergedError
 
-COMMANDS = {"train": train, "bench": bench, "profile": profile, "tune": tune, "doctor": doctor}
+COMMANDS = {"train": train, "eval": evaluate, "generate": generate, "vectors": vectors}
+COMMANDS |= {"bench": bench, "profile": profile, "tune": tune, "doctor": doctor}
+REFUSALS = (UsageError, TextError, CheckpointError, TooLargeError, DivergedError, OSError)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -30,8 +35,11 @@ def main(arguments: list[str] | None = None) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory is chatty
     try:
         return COMMANDS[options.command].run(options)
-    except (UsageError, TooLargeError, OSError) as error:
-        print(f"nlm {options.command}: {error}", file=sys.stderr)
+    except BrokenPipeError:  # as in `nlm generate DIR | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except REFUSALS as error:
+        print(f"nlm {options.command}: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(f"\nnlm {options.command}: interrupted", file=sys.stderr)

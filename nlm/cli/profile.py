@@ -18,6 +18,7 @@ from nlm.bench.pool import run_jobs
 from nlm.bench.profile import live, nsight, offline
 from nlm.bench.report.tables import work_in_words
 from nlm.bench.report.text import heading, literal
+from nlm.bench.suite import is_missing
 from nlm.cli import selection
 from nlm.cli.arguments import UsageError, add_common, check_output
 from nlm.functional.backends import HAS_TRITON
@@ -72,6 +73,8 @@ def run(options: argparse.Namespace) -> int:
     device = runner.device
     [case] = selection.for_interpreter([_one_case(options, device.type == "cuda")], options, runner)
     require_room(case, device)
+    if is_missing(case):
+        raise UsageError(f"{case.op} needs {OPS[case.op].needs}, which is not installed")
     environment = describe_environment(device)
     if options.ncu:
         if (ncu := shutil.which("ncu")) is None:

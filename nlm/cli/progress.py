@@ -11,10 +11,12 @@ class Progress:
 
     def __init__(self, total: int) -> None:
         self.total, self.start = max(total, 1), time.monotonic()
+        self.tenths = 0
         self.live = sys.stderr.isatty()
 
     def show(self, done: int, detail: str) -> None:
-        if self.live or done == 0 or done * 10 // self.total > (done - 1) * 10 // self.total:
+        before, self.tenths = self.tenths, done * 10 // self.total
+        if self.live or done == 0 or self.tenths > before:
             bar = ("#" * (done * WIDTH // self.total)).ljust(WIDTH, "-")
             line = f"[{bar}] {done}/{self.total}  {time.monotonic() - self.start:.0f}s  {detail}"
             end = "\r" if self.live and done < self.total else "\n"

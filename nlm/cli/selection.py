@@ -49,7 +49,7 @@ def _reshaped(case: Case, text: str) -> Case:
                 f"as in {OPS[case.op].shape(case)}"
             )
         given[letters[letter.lower()]] = int(value)
-    if "H" in given and "D" in sizes:
+    if "H" in given and OPS[case.op].family.startswith("recurrent"):
         given.setdefault("D", given["H"])
     case = replace(case, **{sizes[letter]: value for letter, value in given.items()})  # type: ignore[arg-type]
     top_k = case.top_k and min(case.top_k, case.width)

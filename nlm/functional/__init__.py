@@ -5,9 +5,12 @@ from nlm.functional.head.decoding import linear_sample, linear_topk
 from nlm.functional.head.kl_div import linear_kl_div
 from nlm.functional.head.logprobs import linear_logprobs
 from nlm.functional.head.softmax import linear_log_softmax, linear_softmax
+from nlm.functional.mixing.linear import gated_linear, window_linear
+from nlm.functional.mixing.scan import selective_scan
 from nlm.functional.recurrent.steps import gru_step, lstm_step, rnn_step
 
 __all__ = [
+    "gated_linear",
     "gru_step",
     "linear_cross_entropy",
     "linear_kl_div",
@@ -18,4 +21,6 @@ __all__ = [
     "linear_topk",
     "lstm_step",
     "rnn_step",
+    "selective_scan",
+    "window_linear",
 ]

@@ -21,7 +21,8 @@ def check_tensor(name: str, value: object) -> Tensor:
     # A DTensor's data pointer is 0, so a kernel would read nowhere.
     if type(value).__name__ == "DTensor":
         raise TypeError(
-            f"{name} is a DTensor, and must be a plain tensor such as its full_tensor()"
+            f"{name} is a DTensor, and must be a plain tensor such as its full_tensor(). Only the "
+            "loss, log-probabilities, top-k and sampling take a linear_weight sharded by rows"
         )
     return value
 

@@ -1,83 +1,84 @@
 """A text, cut into tokens and split for training and evaluation."""
 
-from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-END, UNKNOWN = "<eos>", "<unk>"
-END_ID, UNKNOWN_ID = 0, 1
-UNITS = ("words", "characters")
+from nlm.text.reading import Piece, TextError
+from nlm.text.vocabulary import SUBWORDS, UNKNOWN_ID, Vocabulary
+
 FEWEST_TOKENS = 100
-
-
-class TextError(ValueError):
-    """The text cannot be trained on. The message says why."""
+BLOCK = 2**18  # tokens at a time, since numpy would widen a whole text to index or count it
 
 
 @dataclass(frozen=True)
 class Corpus:
-    unit: str
-    vocabulary: list[str]
-    train: Tensor
+    vocabulary: Vocabulary
+    train: Tensor  # int32
     held_out: Tensor
+    unknown: int  # held-out tokens that are not in the vocabulary
 
-    def decode(self, ids: list[int]) -> str:
-        lines: list[list[str]] = [[]]
-        for id in ids:
-            if id == END_ID:
-                lines.append([])
-            else:
-                lines[-1].append(self.vocabulary[id])
-        return "\n".join((" " if self.unit == "words" else "").join(line) for line in lines)
+    def digest(self) -> str:
+        hasher = hashlib.sha256(repr(self.vocabulary.tokens).encode())
+        for ids in (self.train, self.held_out):
+            hasher.update(ids.numpy().data)
+        return hasher.hexdigest()
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise TextError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise TextError(f"{path} is not UTF-8 (at byte {error.start}); save it as UTF-8") from error
+def counts_of(ids: np.ndarray, V: int) -> np.ndarray:
+    blocks = (np.bincount(ids[at : at + BLOCK], minlength=V) for at in range(0, len(ids), BLOCK))
+    return sum(blocks, np.zeros(V, dtype=np.int64))
 
 
-def python_manual() -> str:
-    """The language reference that ships with Python.
-
-    Its topics quote each other at length, and a repeat would leak into the held-out text.
-    """
-    from pydoc_data.topics import topics
-
-    paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
-    return "\n".join(dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs))
-
-
-def make_corpus(text: str, name: str, unit: str = "words") -> Corpus:
-    """Every line that is not blank ends in END. The last tenth of the tokens is held out.
+def make_corpus(
+    text: Iterable[Piece],
+    name: str,
+    blank: Vocabulary,
+    valid: Iterable[Piece] | None = None,
+    most: int | None = None,
+    hold_out: bool = True,
+) -> Corpus:
+    """Without `valid`, the last tenth of the tokens is held out. `blank` says how to split.
 
     Tokens seen once in training become UNKNOWN, so that the model learns how often to expect a new
-    one. A text that already has UNKNOWN in it keeps all of its own.
+    one. A text that already has UNKNOWN in it keeps all of its own, and a tokenizer keeps all.
     """
-    lines = filter(None, (line.rstrip() for line in text.splitlines()))
-    tokens = [
-        token for line in lines for token in (*(line.split() if unit == "words" else line), END)
-    ]
-    if not tokens:
-        raise TextError(f"{name} is empty")
-    hint = "; for a language without spaces, use --tokens characters" if unit == "words" else ""
-    if len(tokens) < FEWEST_TOKENS:
-        raise TextError(
-            f"{name} is too short: it has {len(tokens)} tokens, and needs {FEWEST_TOKENS}{hint}"
+    if blank.unit == SUBWORDS:
+        own = blank.tokenizer.get_vocab()
+        blank = replace(
+            blank, tokens=list(dict.fromkeys([*blank.tokens, *sorted(own, key=own.get)]))
         )
-    cut = len(tokens) - len(tokens) // 10
-    counts = Counter(tokens[:cut])
-    fewest = 1 if UNKNOWN in counts else 2
-    known = [token for token, count in counts.most_common() if count >= fewest]
-    vocabulary = list(dict.fromkeys([END, UNKNOWN, *known]))
-    if len(vocabulary) == 2:
-        raise TextError(f"none of the {unit} in {name} occurs twice, so none can be learnt{hint}")
-    index = {token: id for id, token in enumerate(vocabulary)}
-    ids = torch.tensor([index.get(token, UNKNOWN_ID) for token in tokens])
-    return Corpus(unit, vocabulary, ids[:cut], ids[cut:])
+    ids, tokens = blank.first_seen(text)
+    if not ids.any():
+        raise TextError(f"{name} is empty")
+    hint = "; for a language without spaces, use --tokens characters" * (blank.unit == "words")
+    if len(ids) < FEWEST_TOKENS:
+        raise TextError(
+            f"{name} is too short: it has {len(ids)} tokens, and needs {FEWEST_TOKENS}{hint}"
+        )
+    cut = len(ids) - len(ids) // 10 * (hold_out and valid is None)
+    counts = counts_of(ids[:cut], len(tokens))
+    fewest = 0 if blank.unit == SUBWORDS else 1 if counts[UNKNOWN_ID] else 2
+    ranked = 2 + np.argsort(-counts[2:], kind="stable")
+    kept = [0, 1, *ranked[counts[ranked] >= fewest]][:most]
+    if len(kept) == 2:
+        raise TextError(
+            f"none of the {blank.unit} in {name} occurs twice, so none can be learnt{hint}"
+        )
+    vocabulary = replace(blank, tokens=[tokens[id] for id in kept])
+    renamed = np.full(len(tokens), -1, dtype=ids.dtype)
+    renamed[kept] = np.arange(len(kept))
+    unknown = int(counts_of(ids[cut:], len(tokens))[renamed < 0].sum())
+    renamed[renamed < 0] = UNKNOWN_ID
+    for at in range(0, len(ids), BLOCK):
+        ids[at : at + BLOCK] = renamed[ids[at : at + BLOCK]]
+    train, held_out = torch.from_numpy(ids[:cut]), torch.from_numpy(ids[cut:])
+    if valid is not None:
+        held_out, unknown = vocabulary.encode(valid)
+        if not held_out.any():
+            raise TextError("the validation text is empty")
+    return Corpus(vocabulary, train, held_out, unknown)

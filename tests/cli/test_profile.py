@@ -77,7 +77,7 @@ def test_a_target_needs_no_gpu(command):
         "profile",
         "rnn",
         "--shape",
-        "T=7,B=2,H=8192,layers=1",
+        "T=7,H=8192,layers=1",
         "--forward-only",
         "--target",
         "sm_86",

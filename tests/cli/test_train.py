@@ -1,16 +1,26 @@
-"""`nlm train`, and the text handling under it."""
+"""`nlm train`."""
 
 import json
 import math
 
 import pytest
-import torch
+import tokenizers
 
 from nlm.cli.main import main
-from nlm.text.corpus import END_ID, UNKNOWN_ID, make_corpus, python_manual
-from nlm.training.loop import IGNORED, windows
+from nlm.models.language import COMPOSITIONS
+from nlm.text.reading import python_manual
+from nlm.training.recipe import PRESETS, Recipe, settings_from
+from nlm.training.trainer import rate_at
 
 TEXT = "the students opened their books\nthe naïve cat sat on a mat\n" * 60
+
+
+SMALL = dict.fromkeys(
+    ("mamba", "transformer"), ("--hidden", "48", "--batch", "8", "--dropout", "0")
+)
+
+
+SMALL["sum"] = ("--dropout", "0")
 
 
 @pytest.fixture
@@ -24,9 +34,11 @@ def train(tmp_path, capsys):
     return train
 
 
-@pytest.mark.parametrize("model", ["rnn", "gru", "lstm"])
+@pytest.mark.parametrize("model", [*COMPOSITIONS])
 def test_it_learns_a_text(train, model):
-    status, out, err = train(TEXT, "--model", model, "--steps", "60", "--json")
+    status, out, err = train(
+        TEXT, "--model", model, "--steps", "60", "--json", *SMALL.get(model, ())
+    )
     report = json.loads(out)
     assert status == 0 and "[" + "#" * 30 + "] 60/60" in err
     assert report["perplexity"] == pytest.approx(math.exp(report["loss"]))
@@ -86,15 +98,64 @@ def test_escape_codes_in_the_text_stay_text(train):
     assert "\x1b" not in out and "\\x1b[" in out
 
 
-def test_rare_words_become_unknown_unless_the_text_marks_its_own():
-    corpus = make_corpus("rare\n" + TEXT + "new", "text")
-    assert corpus.train[:2].tolist() == corpus.held_out[-2:].tolist() == [UNKNOWN_ID, END_ID]
-    assert "rare" in make_corpus("rare <unk>\n" + TEXT, "text").vocabulary
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ("--model lstm --activation relu", "--model lstm takes none"),
+        ("--model rnn --activation glu", "takes tanh, relu"),
+        ("--model gru --layers 0", "--layers is 0"),
+        ("--model transformer --hidden 12", "multiple of twice --heads"),
+        ("--steps 1 --epochs 1", "not both"),
+        ("--tokens word", "neither words, characters nor a file"),
+        ("--resume", "need --out"),
+        ("--valid absent.txt", "cannot read absent.txt"),
+        (
+            "--hidden 1000000",
+            "a model of 2,000,015,000,013 parameters, on 640 tokens a step, needs",
+        ),
+        ("--hidden 99999999999999999999", "GiB of memory"),
+        ("--model mamba --layers 999999999", "GiB of memory"),
+        ("--model ngram --order 999999999", "--order 999999999 on 756 tokens needs about"),
+        ("--optimizer sgd --lr 1e6", "training diverged by step 20, with a loss of"),
+        ("--lr 1e30", "try an --lr below 1e+30"),
+    ],
+)
+def test_what_cannot_be_trained_gets_its_cause(train, options, cause):
+    status, out, err = train(TEXT, *options.split())
+    assert (status, out) == (2, "") and cause in err
 
 
-@pytest.mark.parametrize("length", [1, 10, 41, 640, 1001])
-def test_windows_predict_every_token_once_from_the_one_before(length):
-    ids = torch.arange(1, length + 1)
-    inputs, targets = (torch.cat(part).T.flatten() for part in zip(*windows(ids), strict=True))
-    assert torch.equal(targets[targets != IGNORED], ids)
-    assert torch.equal(inputs[targets != IGNORED], ids - 1)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_runs_and_flags_override_it(report, text, preset):
+    result = report("train", text, "--preset", preset, "--steps", 2, "--hidden", 8, "--layers", 1)
+    assert result["steps"] == 2 * (preset != "kneser-ney") and result["perplexity"] > 1
+
+
+def test_the_published_schedules():
+    zaremba, nanogpt = (
+        settings_from(PRESETS[name])[1] for name in ("zaremba-small", "nanogpt-cpu")
+    )
+    assert [rate_at(zaremba, step, 130, 10) for step in (0, 49, 50, 60)] == [20, 20, 10, 5]
+    rates = [rate_at(nanogpt, step, 2000, 10) for step in (0, 100, 1050, 2000)]
+    assert rates == pytest.approx([1e-3 / 101, 1e-3, 5.5e-4, 1e-4])
+    assert (Recipe().total_steps(10), Recipe().total_steps(1000)) == (120, 900)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_mixed_precision_follows_float32(report, text, precision):
+    line = ["train", text, "--model", "window", "--hidden", 16, "--steps", 20, "--multi-token", 1]
+    full, mixed = report(*line)["loss"], report(*line, "--precision", precision)["loss"]
+    assert mixed != full == pytest.approx(mixed, abs=0.02)
+
+
+def test_a_tokenizers_file_travels_with_its_checkpoint(report, command, text, tmp_path):
+    pieces = tokenizers.ByteLevelBPETokenizer()
+    pieces.train([str(text)], vocab_size=262, show_progress=False)
+    pieces.enable_truncation(2)
+    pieces.save(str(file := tmp_path / "tokenizer.json"))
+    result = report("train", text, "--tokens", file, "--model", "ngram", "--out", tmp_path / "run")
+    assert result["vocabulary"] == 264 and result["unknown"] == 0
+    file.write_text("{}")
+    assert "tokenizers file cannot be read" in command("train", text, "--tokens", file)[2]
+    line = ["generate", tmp_path / "run", "--prompt", "the na", "--temperature", 0]
+    assert report(*line)["text"].startswith("ïve cat sat on a mat\n")

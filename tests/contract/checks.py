@@ -74,6 +74,8 @@ def run(function, tensors, upstream=upstream_for):
 
 
 def largest_logit(op, tensors):
+    if op.function in ("window_linear", "selective_scan"):
+        return 0.0
     weight = next(t for n, t in tensors.items() if n.startswith(("linear_weight", "weight_ih")))
     temperature = op.options.get("temperature", 1.0)
     z = exact.logits(tensors["input"], weight, tensors.get("linear_bias"), temperature)

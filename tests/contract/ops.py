@@ -15,7 +15,7 @@ from nlm.functional.head import decoding, kl_ops, logprobs, loss_ops, plan, scor
 from nlm.functional.head.plan import Blocks, Plan
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
-from nlm.reference import exact, sequences
+from nlm.reference import exact, mixing, sequences
 
 
 def head_tensors(N, D, V, spread):
@@ -239,6 +239,41 @@ class Layers(Op):
         return contextlib.nullcontext() if self.plan is None else in_regime(*self.plan)
 
 
+@dataclass(frozen=True)
+class Mixing(Op):
+    """The suite's `input` is a window's table, and its `linear_weight` the op's weight."""
+
+    def formula(self, module=functional):
+        function = getattr(functional if module is functional else mixing, self.function)
+        names = {"linear_weight": "weight"}
+        names |= {"input": "embedding"} if self.function == "window_linear" else {}
+        return lambda **given: function(
+            **{names.get(n, n): t for n, t in given.items()}, **self.options
+        )
+
+
+def gated_tensors(N, D, H, spread, projections=2):
+    tensors = head_tensors(N, D, projections * H, min(spread, 3))
+    tensors["bias"] = tensors.pop("linear_bias")
+    return tensors
+
+
+def window_tensors(N, D, H, spread):
+    """Words are repeated, and the last is in no window."""
+    tensors = gated_tensors(N, 3 * D, H, spread, projections=1)
+    return tensors | {"input": torch.randn(N // 2 + 2, D), "ids": torch.randint(N // 2 + 1, (N, 3))}
+
+
+def scan_tensors(B, S, H, spread, T=3):
+    if not torch.cuda.is_available():
+        B, H = min(B, 2 + B % 3), min(H, 19)
+    S = min(S, 17)
+    tensors = {"input": torch.randn(B, T, H), "delta": torch.rand(B, T, H) * spread / 4}
+    tensors |= {"A": -torch.rand(H, S), "B": torch.randn(B, T, S), "C": torch.randn(B, T, S)}
+    resets = torch.arange(B * T).view(B, T) % 5 == 4
+    return tensors | {"D": torch.randn(H), "state": torch.randn(B, H, S), "resets": resets}
+
+
 LOSS = Op("linear_cross_entropy", loss_tensors, "nlm_exponentials")
 WEIGHTED = replace(LOSS, make=weighted_tensors).given(z_loss=0.01, return_stats=True)
 SMOOTH = WEIGHTED.given(label_smoothing=0.1)
@@ -256,6 +291,12 @@ GRU = Layers("gru", None, "nlm_walk", {"bidirectional": True}, marks=("lengths",
 LSTM = Layers("lstm", None, "nlm_walk")
 EVERY_OPTION = dict(layer_norm=True, zoneout=(0.25, 0.125), proj_size=True, return_cells=True)
 FULL_LSTM = replace(GRU, function="lstm").given(**EVERY_OPTION)
+
+GATED = Mixing("gated_linear", gated_tensors, "nlm_gated_linear")
+WINDOW = Mixing("window_linear", window_tensors, "nlm_window_linear")
+SCAN = Mixing("selective_scan", scan_tensors, "nlm_scan")
+# tests/functional/test_mixing.py has each activation, and longer scans.
+MIXING = {"gated": GATED, "window": WINDOW, "scan": SCAN}
 
 SMALL = Blocks(70, 64)
 LOSSES = {
@@ -282,7 +323,7 @@ STEPS = {f"step-{f}": STEP.given(nonlinearity=f) for f in ("tanh", "relu", "sigm
 STEPS |= {"step-gru": GRU_STEP, "step-lstm": LSTM_STEP}
 # tests/kernels/test_regimes.py has each cell and option in each regime.
 LAYERS = {"layers-rnn": RNN, "layers-gru": GRU, "layers-lstm": LSTM}
-OPS = HEADS | KLS | {"topk": TOPK} | STEPS | LAYERS
+OPS = HEADS | KLS | {"topk": TOPK} | STEPS | LAYERS | MIXING
 # One of each function, for checks that do not depend on the plan or the options.
 FUNCTIONS = {
     "loss": LOSS,
@@ -294,11 +335,17 @@ FUNCTIONS = {
     "step": STEP,
     "step-lstm": LSTM_STEP,
     "layers-full": FULL_LSTM,
+    **MIXING,
 }
 
 
-def is_recurrent(op):
-    return not op.function.startswith("linear_")
+def is_head(op):
+    return op.function.startswith("linear_")
+
+
+def is_native(op):
+    """Whether its fallback is PyTorch's own differentiable ops."""
+    return not is_head(op) and op.function != SCAN.function
 
 
 def each(ops):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.contract.checks import CONSTANTS, assert_same_bits, check, upstream_for
-from tests.contract.ops import FUNCTIONS, HEADS, LOSSES, OPS, each, each_dtype, is_recurrent
+from tests.contract.ops import FUNCTIONS, HEADS, LOSSES, OPS, each, each_dtype, is_head
 
 
 @each(OPS)
@@ -22,7 +22,7 @@ def test_float64_runs_on_the_fallback(op, fallback):
 @each(OPS)
 @each_dtype("float32", "bfloat16")
 def test_one_past_the_largest_tile(op, route, dtype):
-    check(op, route, op.tensors(route, dtype, (65, 72, 65) if is_recurrent(op) else (129, 72, 257)))
+    check(op, route, op.tensors(route, dtype, (129, 72, 257) if is_head(op) else (65, 72, 65)))
 
 
 @each(OPS)
@@ -84,16 +84,16 @@ def far_apart(tensor):
     return room.as_strided(tensor.shape, (stride, 1)).copy_(tensor)
 
 
-# A layer's kernels take contiguous tensors. tests/kernels/test_regimes.py has their offsets.
+# Layers and scans take contiguous tensors. tests/kernels/test_regimes.py has the layers' offsets.
 @each(
-    {n: op for n, op in FUNCTIONS.items() if "layers" not in n}
+    {n: op for n, op in FUNCTIONS.items() if n not in ("layers-full", "scan")}
     | {"loss-recompute": LOSSES["loss-recompute"]}
 )
 @pytest.mark.parametrize("axis", ["rows", "columns"])
 @pytest.mark.parametrize("operand", [0, 1], ids=["input", "weight"])
 def test_offsets_past_32_bits(op, kernels, axis, operand):
     tensors = op.tensors(kernels, torch.bfloat16, (9, 17, 33))
-    name = ("input", "weight_hh" if is_recurrent(op) else "linear_weight")[operand]
+    name = ("input", "weight_hh" if "hx" in tensors else "linear_weight")[operand]
     tensors[name] = far_apart(tensors[name]) if axis == "rows" else far_apart(tensors[name].T).T
     for ids in {"target", "index"} & set(tensors):
         tensors[ids][-1] = 32

@@ -28,9 +28,11 @@ from tests.contract.ops import (
     OPS,
     STEPS,
     TOPK,
+    WINDOW,
     each,
     each_dtype,
-    is_recurrent,
+    is_head,
+    is_native,
 )
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -56,7 +58,7 @@ def test_autocast(op, route, dtype, backward_inside):
     with torch.autocast(route.device, dtype, enabled=backward_inside):
         results = run(torch.autocast(route.device, dtype)(op.formula()), tensors)
     assert results["output"].dtype == (
-        dtype if is_recurrent(op) or "softmax" in op.function else torch.float32
+        dtype if not is_head(op) or "softmax" in op.function else torch.float32
     )
     assert {results[name].dtype for name in results if name in tensors} == {torch.float32}
     assert (op.kernel in route.launched) == route.kernels
@@ -128,8 +130,8 @@ def test_registered_ops_pass_opcheck(op, route, compiler):
     with op.planning():
         with Calls() as calls:
             run(op.formula(), leaves(op.tensors(route, torch.bfloat16, (5, 16, 70))))
-        expected = 0 if is_recurrent(op) and not route.kernels else 2 + (op is TOPK)
-        assert len(calls.ours) == expected + (op is FULL_LSTM)  # and `lengths`
+        expected = 0 if is_native(op) and not route.kernels else 2 + (op is TOPK)
+        assert len(calls.ours) == expected + (op in (FULL_LSTM, WINDOW))  # and `lengths` or `ids`
         for function, args in calls.ours:
             torch.library.opcheck(function, args)
 
@@ -199,7 +201,7 @@ def test_higher_derivatives_and_transforms_are_right_or_refused(op, route, use):
     def first(module):
         return lambda **tensors: outputs_of(op.formula(module)(**tensors))["output"]
 
-    if is_recurrent(op) and not route.kernels:
+    if is_native(op) and not route.kernels:
         tensors = leaves(tensors, dtype=torch.float64)
         torch.testing.assert_close(use(first(nlm.functional), tensors), use(first(exact), tensors))
     else:
@@ -284,7 +286,7 @@ def test_a_gpu_that_is_not_the_current_one(op, kernels):
 
 
 @needs_gpu
-@each(FUNCTIONS)
+@each({name: op for name, op in FUNCTIONS.items() if name != "scan"})
 def test_tf32_only_when_allowed(op, kernels, monkeypatch):
     tensors = op.tensors(kernels, size=(130, 256, 300))
     strict = check(op, kernels, tensors)["input"]

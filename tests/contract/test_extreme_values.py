@@ -120,7 +120,8 @@ def test_a_cap_far_above_the_logits(op, route, dtype):
     check(op.given(softcap=1e6), route, op.tensors(route, dtype, spread=0.1))
 
 
-@each(OPS)
+# A window's rows are not its table's, and a scan's channels are apart. See test_mixing.py.
+@each({name: op for name, op in OPS.items() if name not in ("window", "scan")})
 @each_dtype("float32", "bfloat16")
 def test_a_nan_stays_in_its_row(op, route, dtype):
     tensors = op.tensors(route, dtype)

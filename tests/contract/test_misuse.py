@@ -9,9 +9,9 @@ import torch
 from nlm import functional as F
 from tests.contract import ops
 from tests.contract.checks import guarded_allocations
-from tests.contract.ops import KL, LOGPROBS, LOSS, STEP, TOPK, WEIGHTED, each, is_recurrent
+from tests.contract.ops import KL, LOGPROBS, LOSS, STEP, TOPK, WEIGHTED, each, is_head
 
-HEADS = {name: op for name, op in ops.FUNCTIONS.items() if not is_recurrent(op)}
+HEADS = {name: op for name, op in ops.FUNCTIONS.items() if is_head(op)}
 # tests/layers/test_recurrent_misuse.py has the layers, whose sizes come from their constructors.
 FUNCTIONS = HEADS | {name: op for name, op in ops.FUNCTIONS.items() if name.startswith("step")}
 SPOILERS = {

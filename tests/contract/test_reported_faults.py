@@ -11,7 +11,7 @@ from nlm.functional.head.plan import Blocks, Plan
 from nlm.reference import exact
 from nlm.reference.error import relative_error
 from tests.contract.checks import assert_same_bits, check, leaves, run
-from tests.contract.ops import FUNCTIONS, HEADS, LOSS, LOSSES, each, is_recurrent, planned
+from tests.contract.ops import FUNCTIONS, HEADS, LOSS, LOSSES, each, is_head, planned
 
 
 def test_loss_at_the_last_word_of_a_weight_past_32_bits(kernels):
@@ -64,7 +64,7 @@ def test_padding_columns_add_nothing(op, route):
     check(op, route, tensors)
 
 
-@each({name: op for name, op in FUNCTIONS.items() if not is_recurrent(op)})
+@each({name: op for name, op in FUNCTIONS.items() if is_head(op)})
 def test_leading_axes_swapped(op, route):
     """TransformerEngine 2734."""
     tensors = op.tensors(route, size=(8, 8, 20))

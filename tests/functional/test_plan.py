@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from nlm.bench.cases import GPU_CASES, LOSS
 from nlm.bench.ops import OPS
+from nlm.bench.ops.head_check import options_of
 from nlm.functional.head import arguments, plan
 from nlm.functional.head.arguments import budget_in_bytes
 from nlm.functional.head.plan import Plan, Wanted, Work, choose_plan
@@ -61,8 +62,8 @@ def test_benchmark_shapes_keep_their_logs_by_default(kernels, monkeypatch, name,
     monkeypatch.setattr("nlm.functional.head.gradients.product", lambda *_: None)
     case = replace(CASES[name], bias=bias)
     run(
-        replace(ops.LOSS, function=case.op).given(**case.options).formula(),
-        OPS[LOSS].tensors(case, META),
+        replace(ops.LOSS, function=case.op).given(**options_of(case)).formula(),
+        OPS[case.op].tensors(case, META),
     )
     assert made == ["stored"]
 
@@ -91,10 +92,10 @@ def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, 
         weakref.finalize(tensor.untyped_storage(), change, -tensor.nbytes)
         return tensor
 
-    tensors = make_tensors(case, META)
+    tensors = OPS[case.op].tensors(case, META)
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr("nlm.functional.head.gradients.product", lambda *_: None)
-    op = replace(ops.LOSS, function=case.op).given(memory_budget=budget, **case.options)
+    op = replace(ops.LOSS, function=case.op).given(memory_budget=budget, **options_of(case))
     results = run(op.formula(), tensors)
     working = held["peak"] - sum(result.nbytes for result in results.values())
     assert 4 * MIB < working <= (budget or plan.GPU_CAP)

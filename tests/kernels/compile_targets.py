@@ -22,6 +22,7 @@ from nlm.bench.ops import OPS
 from nlm.bench.ops.head import KL, LOSS, SAMPLE, SOFTMAX
 from nlm.kernels.head import launchers, tiling
 from nlm.kernels.head.operands import Draws, Extras, Head, Pull
+from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.recurrent import regimes
 from nlm.kernels.recurrent import tiling as step_tiling
 from nlm.kernels.runtime.chips import TARGETS
@@ -163,10 +164,34 @@ def recurrent_jobs(chip):
             seen.add(regime)
 
 
+def mixing_kernels(dtype, name, size, changes):
+    op = ops.MIXING[name].given(**changes)
+    shapes = op.tensors(SimpleNamespace(device="meta"), size=size)
+    if name == "window":
+        shapes["linear_weight"], shapes["bias"] = meta(512, 3 * size[1]), meta(512)
+    run(op.formula(), leaves(shapes, dtype=dtype))
+
+
+def mixing_jobs(chip):
+    for dtype, precision in ((torch.bfloat16, "ieee"), (torch.float32, "tf32")):
+        for tile in tiles_of(mixing.candidates, chip, dtype):
+            for name in ("gated", "window"):
+                yield (
+                    tile,
+                    precision,
+                    mixing_kernels,
+                    dtype,
+                    name,
+                    (4, 256, 256),
+                    {"activation": "geglu"},
+                )
+    yield None, "ieee", mixing_kernels, torch.bfloat16, "scan", (2, 16, 64), {}
+
+
 def every_tile(arch, part, turn, turns):
     """Of each `turns` jobs in a row, the one whose `turn` it is."""
     chip, found = TARGETS[arch], []
-    jobs = list({"head": head_jobs, "recurrent": recurrent_jobs}[part](chip))
+    jobs = list({"head": head_jobs, "recurrent": recurrent_jobs, "mixing": mixing_jobs}[part](chip))
     for tile, precision, launch, dtype, *args in jobs[int(turn) % int(turns) :: int(turns)]:
         torch.backends.cuda.matmul.fp32_precision = precision
         torch.backends.cudnn.rnn.fp32_precision = precision
@@ -193,7 +218,7 @@ def special_values():
     sample = ops.Op("linear_sample", ops.head_tensors, "nlm_survey")
     samples = [sample.given(min_p=0.1), sample.given(top_k=1, top_p=0.5)]
     with compiling_for(H100) as compiled:
-        for op in (*map(ops.OPS.get, names), *samples, *layers):
+        for op in (*map(ops.OPS.get, names), *samples, *layers, *ops.MIXING.values()):
             for size, frozen in (((1, 1, 1), ()), ((2, 0, 3), ("input", "weight_hh", "bias_ih"))):
                 tensors = op.tensors(SimpleNamespace(device="meta"), size=size)
                 with op.planning():

@@ -17,6 +17,7 @@ from tests.kernels.names import KERNELS
 ROOT = Path(__file__).parents[2]
 LARGE = {"nlm_exponentials", "nlm_recomputed_gradient", "nlm_survey"}
 PRODUCTS = LARGE | {"nlm_target_scores", "nlm_step", "nlm_products"}
+PRODUCTS |= {"nlm_gated_linear", "nlm_window_linear"}
 WALKS = {"nlm_walk", "nlm_walk_back"}
 TRAINING = {case.name for case in GPU_CASES if case.op.startswith("linear_") and case.rows > 64}
 TENSOR_CORES = {"wgmma", "mma.sync", "tcgen05.mma", "v_mfma"}
@@ -57,7 +58,7 @@ def assert_no_spills(kernel):
     assert kernel["spilled"] == 0, f"spills: {kernel}"
 
 
-@pytest.mark.parametrize("part, turns", [("head", 2), ("recurrent", 6)])
+@pytest.mark.parametrize("part, turns", [("head", 2), ("recurrent", 6), ("mixing", 6)])
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_tile_fits_its_chip(compile_with, request, arch, part, turns):
     """Without --all-compiles, the chips and versions share the tiles out between them."""
@@ -99,6 +100,15 @@ def test_benchmark_shapes_on_an_h100(compile_with):
     # Scoring owes the same bits from every build, so the compiler may not choose what to fuse.
     fused = {kernel["case"]: "fma.rn.f32" in kernel["instructions"] for kernel in large}
     assert fused["llama3-8b-options"] and not fused["scoring"]
+
+
+def test_mixing_shapes_on_an_h100(compile_with):
+    kernels = compile_with("benchmark_shapes", "swiglu", "window", "scan")
+    assert len({kernel["kernel"] for kernel in kernels}) == 5
+    for kernel in kernels:
+        assert_fits(kernel, "sm_90")
+        assert_no_spills(kernel)
+        assert ("wgmma" in kernel["instructions"]) == (kernel["kernel"] in PRODUCTS)
 
 
 def test_sizes_of_0_and_1(compile_with):

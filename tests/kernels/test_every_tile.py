@@ -9,11 +9,12 @@ import torch
 from nlm import functional
 from nlm.functional.head.plan import Plan
 from nlm.kernels.head import tiling as head
+from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.recurrent import tiling as step
 from nlm.kernels.runtime.chips import TARGETS, chip_of, simulate
 from nlm.kernels.runtime.tiles import Problem, force
 from tests.contract.checks import check
-from tests.contract.ops import LOG_SOFTMAX, LOSS, LSTM_STEP, SMOOTH, STEP, TOPK, each
+from tests.contract.ops import GATED, LOG_SOFTMAX, LOSS, LSTM_STEP, SMOOTH, STEP, TOPK, WINDOW, each
 
 GPU = torch.cuda.is_available()
 CHIPS = [chip_of(torch.device("cuda", 0))] if GPU else list(TARGETS.values())
@@ -76,6 +77,19 @@ def test_gated_step_tiles(kernels, tile, dtype):
     size = (tile.rows + 3, tile.depth + 8, tile.columns + 1)
     with force(tile):
         check(LSTM_STEP, kernels, LSTM_STEP.tensors(kernels, dtype, size))
+
+
+@every_tile(mixing.candidates)
+@each({"gated": GATED, "window": WINDOW})
+def test_activated_tiles(op, kernels, tile, dtype):
+    size = (tile.rows + 3, tile.depth + 8, tile.columns + 1)
+    with force(tile):
+        check(op, kernels, op.tensors(kernels, dtype, size))
+
+
+def test_gated_on_more_token_blocks_than_a_group(kernels):
+    with force(mixing.candidates(CHIPS[0], Problem("", torch.bfloat16, 16, 16))[0]):
+        check(GATED, kernels, GATED.tensors(kernels, torch.bfloat16, (16 * 10 + 1, 16, 70)))
 
 
 def test_loss_on_more_token_blocks_than_a_group(kernels):

@@ -18,7 +18,8 @@ from nlm.cli.main import make_parser
 ROOT = Path(__file__).parents[2]
 LAST = "temperature=1.0, softcap=None, memory_budget=None"
 HEAD = f"linear_bias=None, {LAST}"
-LAYER = "in_features, vocab_size, bias=True, device=None, dtype=None"
+MADE = "bias=True, device=None, dtype=None"
+LAYER = f"in_features, vocab_size, {MADE}"
 STEP = "input, hx, weight_ih, weight_hh, bias_ih=None, bias_hh=None, *"
 CELL = "(input_size, hidden_size, bias=True, device=None, dtype=None)"
 SIZES = "input_size, hidden_size, num_layers=1"
@@ -47,6 +48,17 @@ SIGNATURES = {
     "GRU.forward": f"({SEQUENCES})",
     "LSTM": f"({SIZES}, {STACK}, proj_size=0, {OPTIONS})",
     "LSTM.forward": f"({SEQUENCES}, *, return_cells=False)",
+    "GatedLinear": f"(in_features, out_features, {MADE}, *, activation='swiglu')",
+    "GatedLinear.forward": "(self, input)",
+    "WindowLinear": f"(window, embedding_dim, out_features, {MADE}, *, activation='tanh')",
+    "WindowLinear.forward": "(self, ids, embedding)",
+    "SelectiveScan": "(features, state_size=16, device=None, dtype=None, *, rank=None)",
+    "SelectiveScan.forward": "(self, input, state=None, resets=None)",
+    "convert": "(model, *, memory_budget=None, strict=False)",
+    "logprobs": "(model, input_ids, labels=None, *, temperature=1.0, **inputs)",
+    "functional.gated_linear": "(input, weight, bias=None, *, activation='swiglu')",
+    "functional.window_linear": "(ids, embedding, weight, bias=None, *, activation='tanh')",
+    "functional.selective_scan": "(input, delta, A, B, C, D=None, *, state=None, resets=None)",
     "functional.linear_softmax": f"(input, linear_weight, *, {HEAD})",
     "functional.linear_log_softmax": f"(input, linear_weight, *, {HEAD})",
     "functional.linear_cross_entropy": "(input, linear_weight, target, *, linear_bias=None, "
@@ -71,8 +83,10 @@ LAYERS = [
     "cli",
     "training",
     "bench",
+    "vectors",
     "text",
     "models",
+    "integrations",
     "layers",
     "functional",
     "fallback",
@@ -123,8 +137,20 @@ def test_the_names_in_a_normalised_layers_checkpoint():
 
 CASES = "--case NAME --shape N=1 --dtype float16 --forward-only"
 LIMITS = "--minutes 1 --verbose --device cpu --json"
-POSITIONAL = {"train": ["file"], "profile": ["op"]}
+POSITIONAL = {"train": ["file"], "profile": ["op"], "eval": ["folder", "file"]}
+POSITIONAL |= {"generate": ["folder"], "vectors": ["source"]}
 LINES = [
+    "train FILE --valid FILE --out DIR --resume --save-every 5 --preset zaremba-small --epochs 1",
+    "train --overwrite --lowercase --verbatim --vocab-size 9 --hidden 8 --embedding 4 --layers 0",
+    "train --window 2 --heads 1 --activation glu --dropout 0 --tied --bias --multi-token 1 --carry",
+    "train --order 3 --smoothing add-delta --delta 1 --batch 2 --length 3 --optimizer sgd --lr 1",
+    "train --weight-decay 0 --clip 1 --schedule cosine --warmup 0 --precision bfloat16",
+    "eval DIR FILE --sentences --adapt --adapt-rate 1 --device cpu --json",
+    "generate DIR --prompt A --length 1 --temperature 0 --top-k 1 --top-p 1 --seed 1 --next 3",
+    "generate DIR --device cpu --json",
+    "vectors DIR --side output --nearest A B --analogy A B C --synonym A B C --top 1 --json",
+    "vectors FILE --method nmf --dimension 1 2 --window 0 --analogies FILE --similarity FILE",
+    "vectors DIR --plot FILE --words A B --export FILE",
     "train FILE --model lstm --tokens characters --steps 3 --seed 1 --device cpu --json",
     f"bench --op rnn_step {CASES} --quick --out A --html B --load C --compare D {LIMITS}",
     f"bench --op linear_topk {CASES} --full {LIMITS}",
@@ -167,6 +193,7 @@ def test_importing_nlm_loads_neither_triton_nor_the_commands():
     loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     assert "nlm.functional" in loaded
     assert not loaded & {"triton", "nlm.cli", "nlm.bench", "nlm.training", "kernels", "bench"}
+    assert not loaded & {"transformers", "torch._dynamo", "torch.distributed.tensor"}
 
 
 @pytest.mark.parametrize("layer", [*LAYERS, "reference"])

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from nlm.functional.checks import check_shape
-from nlm.functional.head import arguments
+from nlm.functional.head import arguments, sharded
 from nlm.functional.head.arguments import REDUCTIONS, WAY_OUT, Settings
 from nlm.functional.head.dense_loss import dense_cross_entropy, is_dense
+from nlm.functional.head.logprobs import linear_logprobs
 from nlm.functional.head.loss_ops import cross_entropy_backward, cross_entropy_forward
+from nlm.functional.head.shards import Local, localise
 from nlm.functional.wiring import graph_is_spent, refuse_double_backward, spread, traced
 
 
@@ -70,18 +72,29 @@ def linear_cross_entropy(
         )  # fmt: skip
         return LossAndStats(*results) if return_stats else results[0]
 
+    shard, (input, linear_weight, linear_bias, target) = localise(
+        input, linear_weight, linear_bias, target
+    )
     x, w, bias = arguments.operands("linear_cross_entropy", input, linear_weight, linear_bias)
     arguments.check_ids("target", target, x)
     shape = input.shape[:-1]
     check_shape("target", target, shape, "input without its last axis")
-    results = _CrossEntropy.apply(
-        x, w, bias, target.reshape(-1),
-        arguments.constant("weight", weight, w.shape[:1], "linear_weight", x),
-        arguments.constant("token_weight", token_weight, shape, "target", x),
-        arguments.settings(x, w, bias, temperature, softcap, memory_budget),
-        (smoothing, bool(return_stats), bool(skip_ignored)),
-        reduction, z_loss, -100 if ignore_index is None else ignore_index,
-    )  # fmt: skip
+    V = shard.V if shard else w.shape[0]
+    weight = arguments.constant("weight", weight, (V,), "linear_weight", x)
+    token_weight = arguments.constant("token_weight", token_weight, shape, "target", x)
+    ignored = -100 if ignore_index is None else ignore_index
+    if shard is not None:
+        head = Local(shard, x, w, bias, temperature, softcap, memory_budget, skip_ignored)
+        results = sharded.cross_entropy(
+            head, linear_logprobs, linear_cross_entropy, target.reshape(-1), weight, token_weight,
+            reduction, ignored, smoothing, z_loss, return_stats,
+        )  # fmt: skip
+    else:
+        results = _CrossEntropy.apply(
+            x, w, bias, target.reshape(-1), weight, token_weight,
+            arguments.settings(x, w, bias, temperature, softcap, memory_budget),
+            (smoothing, bool(return_stats), bool(skip_ignored)), reduction, z_loss, ignored,
+        )  # fmt: skip
     if reduction == "none":
         results = [values.view(shape) for values in results]
     return LossAndStats(*results) if return_stats else results[0]

@@ -10,10 +10,11 @@ from nlm.fallback.head.decoding import FEW_TOKENS
 from nlm.fallback.head.scores import TILE
 from nlm.fallback.product import spans, wide
 from nlm.functional.checks import check_values
-from nlm.functional.head import arguments
+from nlm.functional.head import arguments, sharded_decoding
 from nlm.functional.head.arguments import WAY_OUT, Settings, launchers
 from nlm.functional.head.logprobs import logprobs_backward, logprobs_forward
 from nlm.functional.head.plan import Needs, Work, forward_rows, work_of
+from nlm.functional.head.shards import Local, localise
 from nlm.functional.wiring import opaque, refuse_double_backward, spread, traced
 from nlm.kernels.head.operands import Draws, Head, aligned
 
@@ -46,10 +47,14 @@ def linear_topk(
     >>> linear_topk(torch.ones(1), torch.tensor([[0.0], [2.0], [1.0]]), 2)
     TopK(logprobs=tensor([-0.4076, -1.4076]), indices=tensor([1, 2]))
     """
+    shard, (input, linear_weight, linear_bias) = localise(input, linear_weight, linear_bias)
     x, weight, bias = arguments.operands("linear_topk", input, linear_weight, linear_bias)
-    k = _count("k", k, 0, weight.shape[0])
+    k = _count("k", k, 0, shard.V if shard else weight.shape[0])
     shared = arguments.settings(x, weight, bias, temperature, softcap, memory_budget)
-    if any(shared[3]):
+    if shard is not None:
+        head = Local(shard, x, weight, bias, temperature, softcap, memory_budget)
+        results = sharded_decoding.topk(head, linear_topk, k)
+    elif any(shared[3]):
         results = _TopK.apply(x, weight, bias, shared, k)
     else:
         results = topk_forward(x, weight, bias, *shared, k)
@@ -82,9 +87,10 @@ def linear_sample(
     >>> linear_sample(torch.ones(1), torch.tensor([[0.0], [2.0], [1.0]]), top_p=0.5)
     Sample(tokens=tensor(1), logprobs=tensor(-0.4076))
     """
+    shard, (input, linear_weight, linear_bias) = localise(input, linear_weight, linear_bias)
     x, weight, bias = arguments.operands("linear_sample", input, linear_weight, linear_bias)
     x, weight, bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
-    (N, _), V, shape = x.shape, weight.shape[0], input.shape[:-1]
+    (N, _), V, shape = x.shape, shard.V if shard else weight.shape[0], input.shape[:-1]
     if V == 0:
         raise ValueError(f"linear_weight has shape {tuple(weight.shape)}, and needs a word to draw")
     top_k = None if top_k is None else _count("top_k", top_k, 1, V)
@@ -108,9 +114,12 @@ def linear_sample(
     else:
         uniform = torch.rand((N, 3), dtype=wide(x.dtype), device=x.device, generator=generator)
     filters = (None if top_k == V else top_k, None if top_p == 1 else top_p, min_p or None)
-    results = sample_forward(
-        x, weight, bias, *shared, uniform, temperatures, *((None,) * 3 if greedy else filters)
-    )
+    filters = (None, None, None) if greedy else filters
+    if shard is not None:
+        draws = _draws(uniform, temperatures)
+        results = sharded_decoding.sample(shard, x, weight, bias, shared, draws, *filters)
+    else:
+        results = sample_forward(x, weight, bias, *shared, uniform, temperatures, *filters)
     return Sample(*(values.view(shape) for values in results))
 
 

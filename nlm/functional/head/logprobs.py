@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from nlm.fallback.product import spans, wide
-from nlm.functional.head import arguments
+from nlm.functional.head import arguments, sharded
 from nlm.functional.head import tokens as selection
 from nlm.functional.head.arguments import WAY_OUT, Settings, launchers
 from nlm.functional.head.gradients import gradients_like
 from nlm.functional.head.plan import Plan, Work, choose_plan, forward_rows, sweep_blocks, work_of
 from nlm.functional.head.scoring import empty_store, pull_back, score_all, scoring_needs, slope_at
+from nlm.functional.head.shards import Local, localise
 from nlm.functional.wiring import graph_is_spent, opaque, refuse_double_backward, spread, traced
 from nlm.kernels.head.operands import VANISHING, Extras, Head, Pull
 
@@ -50,6 +51,9 @@ def linear_logprobs(
     >>> scores.logprobs, scores.entropy
     (tensor([-1.3863,  0.0000]), tensor([1.3863, 0.0000]))
     """
+    shard, (input, linear_weight, linear_bias, index) = localise(
+        input, linear_weight, linear_bias, index
+    )
     x, weight, bias = arguments.operands("linear_logprobs", input, linear_weight, linear_bias)
     arguments.check_ids("index", index, x)
     shape = input.shape[:-1]
@@ -59,11 +63,13 @@ def linear_logprobs(
             "without its last axis, or that and one more axis of ids"
         )
     K = index.shape[-1] if index.dim() > len(shape) else 1
-    logprobs, *rest = _LogProbs.apply(
-        x, weight, bias, index.reshape(x.shape[0], K),
-        arguments.settings(x, weight, bias, temperature, softcap, memory_budget),
-        bool(skip_ignored), arguments.integer("ignore_index", ignore_index),
-    )  # fmt: skip
+    ids, ignored = index.reshape(x.shape[0], K), arguments.integer("ignore_index", ignore_index)
+    if shard is not None:
+        head = Local(shard, x, weight, bias, temperature, softcap, memory_budget, skip_ignored)
+        logprobs, *rest = sharded.logprobs(head, linear_logprobs, ids, ignored)
+    else:
+        shared = arguments.settings(x, weight, bias, temperature, softcap, memory_budget)
+        logprobs, *rest = _LogProbs.apply(x, weight, bias, ids, shared, bool(skip_ignored), ignored)
     return LogProbs(logprobs.view(index.shape), *(values.view(shape) for values in rest))
 
 

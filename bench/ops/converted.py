@@ -1,0 +1,95 @@
+"""A Hugging Face model's forward and backward, after `nlm.convert` and without it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import nlm
+from nlm.bench.case import Case, Forward, Judge, Op, Tensors, Values, Work
+from nlm.bench.check import against, widen
+from nlm.bench.ops.head import LOSS
+
+CAUSAL = "causal_lm"
+HEAD_SIZE = 64
+
+
+def _shapes(case: Case) -> dict[str, tuple[int, ...]]:
+    """A Llama with tied embeddings."""
+    D, inner, heads = case.features, case.features * 16 // 5, max(case.features // HEAD_SIZE, 1)
+    layer = {f"self_attn.{name}_proj": (heads * HEAD_SIZE, D) for name in "qkv"}
+    layer |= {"self_attn.o_proj": (D, heads * HEAD_SIZE), "mlp.down_proj": (D, inner)}
+    layer |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (inner, D))
+    norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (D,))
+    each = {
+        f"layers.{n}.{name}": s for n in range(case.layers) for name, s in (layer | norms).items()
+    }
+    return {"embed_tokens": (case.width, D), "norm": (D,), **each}
+
+
+def inputs(case: Case, values: Values) -> Tensors:
+    def weight(shape: tuple[int, ...]) -> Tensor:
+        if len(shape) == 1:
+            return values.leaf(0.5 + values.uniform(*shape))
+        return values.normal(*shape, scale=shape[1] ** -0.5)
+
+    weights = {name: weight(shape) for name, shape in _shapes(case).items()}
+    return {"ids": values.ids(case.width, case.rows, case.steps)} | weights
+
+
+def _model(case: Case, tensors: Tensors) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config: Any = LlamaConfig(num_hidden_layers=case.layers, use_cache=False)
+    config.vocab_size, config.hidden_size = tensors["embed_tokens"].shape
+    config.intermediate_size, config.head_dim = case.features * 16 // 5, HEAD_SIZE
+    config.num_attention_heads = config.num_key_value_heads = max(case.features // HEAD_SIZE, 1)
+    with torch.device("meta"):
+        model: Any = LlamaForCausalLM(config)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(tensors["ids"].device)
+    for name in _shapes(case):
+        model.model.get_submodule(name)._parameters["weight"] = tensors[name]
+    model.lm_head._parameters["weight"] = tensors["embed_tokens"]
+    return model.train()
+
+
+def _loss(convert: bool, case: Case, tensors: Tensors) -> Forward:
+    model, ids = _model(case, tensors), tensors["ids"]
+    model = nlm.convert(model, strict=True) if convert else model
+    return lambda: model(ids, labels=ids).loss
+
+
+def judge(case: Case, tensors: Tensors) -> Judge:
+    """One sequence at a time. The model itself keeps its norms and angles in float32."""
+    wide, losses = widen(tensors), []
+    model = _model(case, wide)
+    for ids in tensors["ids"].split(1):
+        loss = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:]) / case.rows
+        if case.backward:
+            loss.backward()
+        losses.append(loss.detach())
+    gradients = [tensor.grad for tensor in wide.values() if tensor.grad is not None]
+    return against([torch.stack(losses).sum(), *gradients])
+
+
+def work(case: Case) -> Work:
+    N, D, passes = case.rows * case.steps, case.features, 1 + 2 * case.backward
+    weights = case.width * D + case.layers * 68 * D * D // 5
+    flops = 2 * N * (weights + case.layers * case.steps * D) * passes
+    held = 4 * case.width + case.layers * (40 * D + 2 * case.steps * D // HEAD_SIZE)
+    return Work(flops, weights * passes * case.torch_dtype.itemsize, N, N * held, case.steps * held)
+
+
+def head_of(case: Case) -> Case:
+    sizes = (case.rows * case.steps, case.features, case.width)
+    return Case(case.name, LOSS, *sizes, case.dtype, case.backward)
+
+
+SIZES = {"B": "rows", "T": "steps", "D": "features", "V": "width", "layers": "layers"}
+OPS = (
+    Op(
+        CAUSAL, "whole training steps", "loss", SIZES, inputs, functools.partial(_loss, True),
+        functools.partial(_loss, False), judge, work, stand_in=head_of, needs="transformers",
+    ),
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""Kernels that mix features or steps: activated products and the selective scan."""

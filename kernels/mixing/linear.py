@@ -1,0 +1,137 @@
+"""A product with its activation in the epilogue, of given rows or of looked-up windows.
+
+A gated unit's two projections are one product whose columns alternate between value and gate.
+Each pair then lies in one thread's registers, and the input is read once.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nlm.kernels.arithmetic import add_product, indices, rows_at
+from nlm.kernels.mixing.activations import activate
+from nlm.kernels.mixing.operands import GATED
+from nlm.kernels.runtime.chips import Chip, chip_of
+from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
+from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
+
+GROUP = tl.constexpr(8)  # row blocks that pass over the weight together, while it is in cache
+
+
+def candidates(chip: Chip, problem: Problem) -> tuple[Tile, ...]:
+    """The tiles worth trying, the rule's choice first. `columns` count value and gate apart."""
+    stages = 2 if chip.is_amd else 3
+    if problem.dtype.itemsize == 4:
+        return (Tile(16 if problem.rows == 16 else 64, 64, 32, warps=4, stages=stages),)
+    if problem.rows:
+        return (Tile(problem.rows, 64, 128, warps=4, stages=stages),)
+    square = Tile(128, 128, 64, warps=8, stages=stages)
+    if chip.arch != "sm_90":
+        return (square,)
+    wide = Tile(128, 256, 64, warps=8, stages=3)
+    # Two square programs share a multiprocessor, which hides a short product's epilogue.
+    return (wide, square) if problem.depth > 1536 else (square, wide)
+
+
+@triton.jit
+def _place(
+    N: tl.tensor, H: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple:
+    """This program's tokens, its first output, and the weight's row for each of its columns."""
+    UNITS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    ACROSS: tl.constexpr = (H + UNITS - 1) // UNITS
+    first = tl.program_id(0) // (GROUP * ACROSS) * GROUP
+    height = tl.minimum(tl.cdiv(N, ROWS) - first, GROUP)
+    within = tl.program_id(0) % (GROUP * ACROSS)
+    start, column = within // height * UNITS, indices(0, COLUMNS)
+    unit = start + (column // 2 if GATED else column)
+    row = unit + column % 2 * H if GATED else unit
+    return indices((first + within % height) * ROWS, ROWS), start, row, unit < H
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, bias: tl.tensor | None, y: tl.tensor, z: tl.tensor | None, n: tl.tensor,
+    N: tl.tensor, start: tl.tensor, row: tl.tensor, real: tl.tensor, H: tl.constexpr,
+    F: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    if bias is not None:
+        total += tl.load(bias + row, real, 0.0).to(tl.float32)[None, :]
+    if GATED:
+        value, gate = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
+    else:
+        value = total
+    j = indices(start, value.shape[1])[None, :]
+    inside = (n[:, None] < N) & (j < H)
+    if z is not None:
+        tl.store(z + n[:, None] * (2 * H if GATED else H) + j, value, inside)
+        if GATED:
+            tl.store(z + n[:, None] * (2 * H) + H + j, gate, inside)
+    if GATED:
+        value *= activate(gate, F)
+    else:
+        value = activate(value, F)
+    tl.store(y + n[:, None] * H + j, value, inside)
+
+
+@triton.jit(do_not_specialize=["N"])
+def nlm_gated_linear(
+    x: tl.tensor, w: tl.tensor, bias: tl.tensor | None, y: tl.tensor, z: tl.tensor | None,
+    N: tl.tensor, x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
+    D: tl.constexpr, H: tl.constexpr, F: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """y = f(x wᵀ + bias). A program owns one tile of y, and stores its z only for backward."""
+    n, start, row, real = _place(N, H, GATED, ROWS, COLUMNS)
+    total = add_product(
+        tl.zeros((ROWS, COLUMNS), tl.float32), rows_at(x, n, x_row, ALIGN), n < N, x_step,
+        rows_at(w, row, w_row, ALIGN), real, w_step, D, DEPTH, y.dtype.element_ty, PRECISION,
+    )  # fmt: skip
+    _finish(total, bias, y, z, n, N, start, row, real, H, F, GATED)
+
+
+@triton.jit(do_not_specialize=["N", "V"])
+def nlm_window_linear(
+    table: tl.tensor, w: tl.tensor, bias: tl.tensor | None, y: tl.tensor, z: tl.tensor | None,
+    N: tl.tensor, x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
+    ids: tl.tensor, V: tl.tensor, K: tl.constexpr, D: tl.constexpr, H: tl.constexpr,
+    F: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """y = f(Σ_k table[ids[:, k]] w_kᵀ + bias). Rows of the table go straight into the product."""
+    n, start, row, real = _place(N, H, GATED, ROWS, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    weights = rows_at(w, row, w_row, ALIGN)
+    for k in range(K):
+        word = tl.load(ids + n * K + k, n < N, -1).to(tl.int64)
+        total = add_product(
+            total, rows_at(table, word, x_row, ALIGN), (word >= 0) & (word < V), x_step,
+            weights + tl.cast(k, tl.int64) * D * w_step, real, w_step,
+            D, DEPTH, y.dtype.element_ty, PRECISION,
+        )  # fmt: skip
+    _finish(total, bias, y, z, n, N, start, row, real, H, F, GATED)
+
+
+def activated_product(
+    x: Tensor, ids: Tensor | None, weight: Tensor, bias: Tensor | None, activation: str,
+    y: Tensor, z: Tensor | None,
+) -> None:  # fmt: skip
+    """With `ids`, (N, K), `x` is the table. All but `x` and `weight` are contiguous."""
+    (N, H), D, chip = y.shape, x.shape[1], chip_of(y.device)
+    gated = activation in GATED
+    # Under autocast a table is cast as it is loaded, and its wider rows decide what fits.
+    dtype = max(x.dtype, y.dtype, key=lambda kind: kind.itemsize)
+    tile = choose(candidates, chip, Problem("linear", dtype, row_class(N), weight.shape[1]))
+    grid = (count_tiles(N, tile.rows) * count_tiles(H, tile.columns // (1 + gated)),)
+    shared = (x, weight, bias, y, z, N, *x.stride(), *weight.stride())
+    constants = (
+        D, H, GATED.get(activation, activation), gated, tile.rows, tile.columns, tile.depth,
+        row_alignment(x.stride(0), weight.stride(0)), dot_precision(y.dtype),
+    )  # fmt: skip
+    if ids is None:
+        launch(nlm_gated_linear, grid, y.device, *shared, *constants, **tile.options(chip))
+    else:
+        window = (ids, len(x), ids.shape[1])
+        launch(
+            nlm_window_linear, grid, y.device, *shared, *window, *constants, **tile.options(chip)
+        )

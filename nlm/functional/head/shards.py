@@ -1,0 +1,127 @@
+"""A head whose weight is a DTensor sharded by rows: this rank's part, and the exchanges.
+
+Every rank has the same tokens, and computes the same result from the same gathered numbers.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nlm.fallback.product import wide
+from nlm.functional.checks import check_shape, check_tensor
+
+
+def _is_distributed(value: object) -> bool:
+    return type(value).__name__ == "DTensor"
+
+
+class Shard(NamedTuple):
+    mesh: Any
+    V: int
+
+    @property
+    def largest(self) -> int:
+        """Shards are cut as `torch.chunk` cuts, so the last may be shorter, or empty."""
+        return -(-self.V // self.mesh.size())
+
+    @property
+    def words(self) -> slice:
+        start = min(self.mesh.get_local_rank() * self.largest, self.V)
+        return slice(start, min(start + self.largest, self.V))
+
+    def gather(self, own: Tensor) -> Tensor:
+        """Every rank's values along a new first axis. Backward exchanges nothing."""
+        from torch.distributed import tensor
+
+        return tensor.DTensor.from_local(own[None], self.mesh, [tensor.Shard(0)]).full_tensor()
+
+    def shared(self, value: Tensor) -> Tensor:
+        """A tensor that all ranks hold. Backward adds up what each finds of its gradient."""
+        from torch.distributed import tensor
+
+        whole = tensor.DTensor.from_local(value, self.mesh, [tensor.Replicate()])
+        return whole.to_local(grad_placements=[tensor.Partial()])
+
+
+def localise(
+    input: Tensor, weight: Tensor, bias: Tensor | None, *ids: Tensor
+) -> tuple[Shard | None, tuple[Any, ...]]:
+    """The shard, if the weight has any, and the same arguments as plain tensors."""
+    if not _is_distributed(weight):
+        return None, (input, weight, bias, *ids)
+    from torch.distributed import tensor
+
+    mesh = weight.device_mesh  # type: ignore[attr-defined]
+
+    def local(name: str, value: Any, placement: Any) -> Any:
+        if not _is_distributed(value):
+            return check_tensor(name, value)
+        if value.device_mesh != mesh or tuple(value.placements) != (placement,):
+            raise ValueError(
+                f"{name} has placements {tuple(value.placements)} on {value.device_mesh}, and "
+                f"needs ({placement!r},) on linear_weight's mesh of one dimension; redistribute it"
+            )
+        return value.to_local()
+
+    shard, rows = Shard(mesh, weight.shape[0]), local("linear_weight", weight, tensor.Shard(0))
+    if bias is not None:
+        whole = bias if _is_distributed(bias) else check_tensor("linear_bias", bias)
+        check_shape("linear_bias", whole, (shard.V,), "linear_weight")
+        if _is_distributed(bias) and not bias.placements[0].is_replicate():  # type: ignore[attr-defined]
+            bias = local("linear_bias", bias, tensor.Shard(0))
+        else:
+            bias = shard.shared(local("linear_bias", bias, tensor.Replicate()))[shard.words]
+    x = shard.shared(local("input", input, tensor.Replicate()))
+    return shard, (x, rows, bias, *(local("the ids", each, tensor.Replicate()) for each in ids))
+
+
+class Local(NamedTuple):
+    """One rank's head."""
+
+    shard: Shard
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    temperature: float
+    softcap: float | None
+    memory_budget: int | str | None
+    skip_ignored: bool = True
+
+    def keywords(self) -> dict[str, Any]:
+        options = {
+            name: getattr(self, name) for name in ("temperature", "softcap", "memory_budget")
+        }
+        return options | {"linear_bias": self.bias}
+
+    def standing_in(self) -> tuple["Local", Tensor]:
+        """A head that has a softmax, and what to add to its logits: -inf if this one has none.
+
+        A shard may be empty, or all its words banned. Its rank still has to take part in backward.
+        """
+        nothing = self.x.new_full((), -torch.inf, dtype=wide(self.x.dtype))
+        if len(self.weight) == 0:
+            weight = torch.cat([self.weight, self.weight.new_zeros(1, self.weight.shape[1])])
+            bias = None if self.bias is None else torch.cat([self.bias, self.bias.new_zeros(1)])
+            return self._replace(weight=weight, bias=bias), nothing
+        if self.bias is None or self.softcap is not None:
+            return self, torch.zeros_like(nothing)
+        banned = self.bias.max() == -torch.inf
+        return self._replace(bias=self.bias.masked_fill(banned, 0)), nothing.where(banned, 0)
+
+    def logit(self, words: Tensor) -> Tensor:
+        """Of one local word for each token."""
+        dtype = wide(self.x.dtype)
+        z = (self.x.to(dtype) * self.weight[words].to(dtype)).sum(1)
+        if self.bias is not None:
+            z = z + self.bias[words]
+        if self.softcap is not None:
+            z = self.softcap * torch.tanh(z / self.softcap)
+        return z / self.temperature
+
+
+def log_shares(sums: Tensor) -> Tensor:
+    """`log_softmax` over the ranks, which keeps the small logarithm of a share close to 1."""
+    top = torch.zeros_like(sums, dtype=torch.bool).scatter_(0, sums.argmax(0, keepdim=True), True)
+    below = sums - sums.where(top, 0).sum(0)
+    return below.where(~top, 0) - below.exp().where(~top, 0).sum(0).log1p()

@@ -1,0 +1,1 @@
+"""The public ops that mix features or steps."""

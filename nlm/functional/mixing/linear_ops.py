@@ -1,0 +1,136 @@
+"""An activated product on the kernels, joined to autograd and `torch.compile`.
+
+With `ids`, `x` is the table that they look up.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlm.fallback.product import product, wide
+from nlm.functional.recurrent.arguments import WAY_OUT
+from nlm.functional.wiring import (
+    graph_is_spent,
+    opaque,
+    refuse_double_backward,
+    refuse_transforms,
+    spread,
+    wants_gradient,
+)
+from nlm.kernels.mixing.operands import projections
+
+
+def _name(ids: Tensor | None) -> str:
+    return f"{'gated' if ids is None else 'window'}_linear on the kernels"
+
+
+def on_kernels(
+    x: Tensor, ids: Tensor | None, weight: Tensor, bias: Tensor | None, activation: str
+) -> Tensor:
+    refuse_transforms(_name(ids), WAY_OUT)
+    if any(wants_gradient(tensor) for tensor in (x, weight, bias)) or torch.jit.is_tracing():
+        return _Activated.apply(x, weight, bias, ids, activation)
+    return activated_forward(x, weight, bias, ids, activation, False)[0]
+
+
+def _empty_results(
+    x: Tensor, weight: Tensor, bias: Any, ids: Tensor | None, activation: str, save: bool
+) -> list[Tensor]:
+    N, width = (x if ids is None else ids).shape[0], weight.shape[0]
+    widths = [width // projections(activation), width][: 1 + save]
+    return [torch.empty((N, size), dtype=weight.dtype, device=x.device) for size in widths]
+
+
+@opaque(_empty_results)
+def activated_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, activation: str, save: bool
+) -> list[Tensor]:
+    """The output and, to `save`, the pre-activations."""
+    from nlm.kernels.mixing.linear import activated_product
+
+    y, *z = results = _empty_results(x, weight, bias, ids, activation, save)
+    bias = None if bias is None else bias.contiguous()
+    activated_product(x, ids, weight, bias, activation, y, z[0] if z else None)
+    return results
+
+
+def _empty_gradients(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> list[Tensor]:
+    tensors = zip((x, weight, bias), rest[-1], strict=True)
+    return [torch.empty(t.shape, dtype=t.dtype, device=x.device) for t, want in tensors if want]
+
+
+@opaque(_empty_gradients)
+def activated_backward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    z: Tensor,
+    upstream: Tensor,
+    activation: str,
+    spent: bool,
+    wanted: list[bool],
+) -> list[Tensor]:
+    from nlm.kernels.mixing.activations import activation_gradient
+
+    dz = z if spent else torch.empty(z.shape, dtype=z.dtype, device=z.device)
+    activation_gradient(z, upstream, activation, dz)
+    gradients = _empty_gradients(x, weight, bias, wanted)
+    dx, dw, db = spread(gradients, wanted)
+    if db is not None:
+        db.copy_(dz.sum(0, dtype=torch.float32))
+    if ids is not None:
+        _by_slots(x, ids, weight, dz, dx, dw)
+        return gradients
+    if dx is not None:
+        product(dz, weight, dx)
+    if dw is not None:
+        product(dz.T, x, dw)
+    return gradients
+
+
+def _by_slots(
+    table: Tensor, ids: Tensor, weight: Tensor, dz: Tensor, dx: Tensor | None, dw: Tensor | None
+) -> None:
+    """One place of the window at a time, so that backward builds no concatenation either."""
+    D, dtype = table.shape[1], wide(dz.dtype)
+    if dx is not None:
+        total = dx.zero_() if dx.dtype == dtype else torch.zeros_like(dx, dtype=dtype)
+        rows = dz.new_empty((len(dz), D), dtype=dtype)
+    for k, words in enumerate(ids.T.contiguous()):
+        slot = slice(k * D, (k + 1) * D)
+        if dw is not None:
+            product(dz.T, table[words].to(dz.dtype), dw[:, slot])
+        if dx is not None:
+            product(dz, weight[:, slot], rows)
+            # Each device has one way of adding rows whose order of sums is fixed.
+            if total.is_cpu:
+                total.index_add_(0, words, rows)
+            else:
+                total.index_put_((words,), rows, accumulate=True)
+    if dx is not None and total is not dx:
+        dx.copy_(total)
+
+
+class _Activated(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ids: Tensor | None,
+        activation: str,
+    ) -> Tensor:
+        y, z = activated_forward(x, weight, bias, ids, activation, True)
+        ctx.save_for_backward(x, weight, bias, ids, z)
+        ctx.activation = activation
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
+        refuse_double_backward(_name(saved[3]), WAY_OUT)
+        gradients = activated_backward(*saved, upstream, ctx.activation, graph_is_spent(), wanted)
+        return *spread(gradients, wanted), None, None

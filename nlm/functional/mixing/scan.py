@@ -1,0 +1,158 @@
+"""Mamba's selective scan."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlm.fallback.mixing import scan as fallback
+from nlm.fallback.product import wide
+from nlm.functional.backends import takes_kernels
+from nlm.functional.checks import FLOATS, check_device, check_shape, check_tensor, common_dtype
+from nlm.functional.recurrent.arguments import check_resets
+from nlm.functional.wiring import (
+    opaque,
+    refuse_double_backward,
+    refuse_transforms,
+    spread,
+    wants_gradient,
+)
+from nlm.kernels.mixing.operands import CHUNK, Scan
+
+WAY_OUT = "write that part as a loop over time in PyTorch"
+MOST_STATES = 1024  # of a channel, which one program holds in registers
+
+
+def selective_scan(
+    input: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    state: Tensor | None = None,
+    resets: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the final state of, for each of H channels and S values of its state,
+
+        h[t] = exp(delta[t] * A) * h[t - 1] + delta[t] * B[t] * input[t]
+        output[t] = C[t] · h[t] + D * input[t]
+
+    `input` and `delta` are (batch, T, H), `B` and `C` (batch, T, S), `A` (H, S) and `D` (H,).
+    Without their T axis it takes one step. `state`, (batch, H, S), is h before the first step, and
+    zero by default. Where the boolean `resets`, (batch, T), is true, h is zeroed before that step.
+
+    The output has `input`'s dtype, or autocast's. The others may each be float32 beside a 16-bit
+    `input`. The state is carried and returned in float32 (float64 for a float64 `input`).
+
+    >>> ones = torch.ones(1, 3, 1)
+    >>> selective_scan(ones, ones, torch.tensor([[0.5]]).log(), ones, ones)[0].flatten()
+    tensor([1.0000, 1.5000, 1.7500])
+    """
+    refuse_transforms("selective_scan", WAY_OUT)
+    dtype = common_dtype(("input",), (input,))
+    _check(Scan(input, delta, A, B, C, D, state, resets))
+    step = input.dim() == 2
+    if step:
+        input, delta, B, C = (each[:, None] for each in (input, delta, B, C))
+        resets = None if resets is None else resets[:, None]
+    x, *rest = operands = Scan(input.to(dtype), delta, A, B, C, D, state, resets)
+    kernels = takes_kernels(x, dtype)
+    if any(wants_gradient(tensor) for tensor in operands) or torch.jit.is_tracing():
+        y, final = _Scan.apply(kernels, *operands)
+    else:
+        y, final = scan_forward(x, rest, kernels, False)
+    return y[:, 0] if step else y, final
+
+
+def _check(operands: Scan) -> None:
+    x, A = operands.x, check_tensor("A", operands.A)
+    if x.dim() not in (2, 3):
+        raise ValueError(f"input has shape {tuple(x.shape)}, and needs (B, T, H) or (B, H)")
+    *tokens, H = x.shape
+    if A.dim() != 2 or A.shape[0] != H or A.shape[1] > MOST_STATES:
+        raise ValueError(
+            f"A has shape {tuple(A.shape)}, and needs ({H}, S) to match input, "
+            f"with an S of at most {MOST_STATES}"
+        )
+    S = A.shape[1]
+    shapes = (x.shape, A.shape, (*tokens, S), (*tokens, S), (H,), (tokens[0], H, S))
+    dtypes = FLOATS if x.dtype == torch.float64 else FLOATS[:3]
+    for name, value, shape in zip(Scan._fields[1:7], operands[1:7], shapes, strict=True):
+        if value is not None or name not in ("D", "state"):
+            tensor = check_tensor(name, value)
+            check_device(name, tensor, x.device)
+            check_shape(name, tensor, shape, "input and A")
+            if tensor.dtype not in dtypes:
+                raise TypeError(f"{name} has dtype {tensor.dtype}, and needs one of {dtypes}")
+    if operands.resets is not None:
+        check_resets(operands.resets, x)
+
+
+def _launchers(kernels: bool) -> ModuleType:
+    if not kernels:
+        return fallback
+    import nlm.kernels.mixing.scan as launchers
+
+    return launchers
+
+
+def _contiguous(x: Tensor, rest: list[Tensor | None]) -> Scan:
+    return Scan._make(each if each is None else each.contiguous() for each in (x, *rest))
+
+
+def _empty_results(x: Tensor, rest: list[Any], kernels: bool, save: bool) -> list[Tensor]:
+    (B, T, H), S = x.shape, rest[1].shape[1]
+    states = [(B, H, S), (B, (T + CHUNK - 1) // CHUNK, H, S)][: 1 + save]
+    y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    return [y, *(torch.empty(shape, dtype=wide(x.dtype), device=x.device) for shape in states)]
+
+
+@opaque(_empty_results)
+def scan_forward(x: Tensor, rest: list[Tensor | None], kernels: bool, save: bool) -> list[Tensor]:
+    """The output, the final state and, to `save`, the state before each chunk."""
+    y, final, *kept = results = _empty_results(x, rest, kernels, save)
+    _launchers(kernels).scan(_contiguous(x, rest), y, final, kept[0] if kept else None)
+    return results
+
+
+def _empty_gradients(x: Tensor, rest: list[Any], *others: Any) -> list[Tensor]:
+    return [t.new_empty(t.shape) for t, want in zip((x, *rest), others[-1], strict=True) if want]
+
+
+@opaque(_empty_gradients)
+def scan_backward(
+    x: Tensor,
+    rest: list[Tensor | None],
+    kept: Tensor,
+    dy: Tensor,
+    d_final: Tensor,
+    kernels: bool,
+    wanted: list[bool],
+) -> list[Tensor]:
+    operands = _contiguous(x, rest)
+    dh = d_final.clone(memory_format=torch.contiguous_format)
+    gradients = [*_launchers(kernels).scan_back(operands, kept, dy.contiguous(), dh), dh]
+    return [
+        gradient.to(operand.dtype).contiguous().view(-1).view(operand.shape)
+        for gradient, operand, want in zip(gradients, operands, wanted, strict=False)
+        if want and operand is not None
+    ]
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: bool, *operands: Any) -> tuple[Tensor, Tensor]:
+        y, final, kept = scan_forward(operands[0], list(operands[1:]), kernels, True)
+        ctx.save_for_backward(kept, *operands)
+        ctx.kernels = kernels
+        return y, final
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("selective_scan", WAY_OUT)
+        (kept, x, *rest), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[1:])
+        gradients = scan_backward(x, rest, kept, dy, d_final, ctx.kernels, wanted)
+        return None, *spread(gradients, wanted)

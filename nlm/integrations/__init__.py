@@ -1,0 +1,1 @@
+"""nlm inside models that already exist."""

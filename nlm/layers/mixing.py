@@ -1,0 +1,131 @@
+"""Layers that mix features or steps."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from nlm import functional as F
+from nlm.functional.head.arguments import one_of
+from nlm.kernels.mixing.operands import ACTIVATIONS, projections
+
+
+class _Activated(nn.Module):
+    """No subclass of `nn.Linear`, because a tool that wraps one would miss the activation."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+        activation: str,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.activation = in_features, out_features, activation
+        rows = out_features * projections(one_of("activation", activation, ACTIVATIONS))
+        linear = nn.Linear(in_features, rows, bias, device, dtype)
+        self.weight = linear.weight
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", linear.bias)
+
+    def reset_parameters(self) -> None:
+        nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, activation={self.activation}"
+
+
+class GatedLinear(_Activated):
+    """`gated_linear`, with the state dict and initialisation of an `nn.Linear`.
+
+    >>> layer = GatedLinear(8, 32, activation="geglu")
+    >>> layer(torch.randn(2, 5, 8)).shape, layer.weight.shape
+    (torch.Size([2, 5, 32]), torch.Size([64, 8]))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str = "swiglu",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype, activation)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.gated_linear(input, self.weight, self.bias, activation=self.activation)
+
+
+class WindowLinear(_Activated):
+    """`window_linear`. It is given the embedding's weight, which a model may use elsewhere too.
+
+    >>> embedding, layer = nn.Embedding(100, 8), WindowLinear(3, 8, 32)
+    >>> layer(torch.randint(100, (2, 10)).unfold(1, 3, 1), embedding.weight).shape
+    torch.Size([2, 8, 32])
+    """
+
+    def __init__(
+        self,
+        window: int,
+        embedding_dim: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str = "tanh",
+    ) -> None:
+        super().__init__(window * embedding_dim, out_features, bias, device, dtype, activation)
+
+    def forward(self, ids: Tensor, embedding: Tensor) -> Tensor:
+        return F.window_linear(ids, embedding, self.weight, self.bias, activation=self.activation)
+
+
+class SelectiveScan(nn.Module):
+    """`selective_scan` with Δ, B and C computed from its input, initialised as in Mamba.
+
+    `layer(input, state)` takes (B, T, H), or (B, H) for one step. It gives an output of that shape,
+    and the state, (B, H, state_size).
+
+    >>> layer, x = SelectiveScan(32), torch.randn(2, 5, 32)
+    >>> _, state = layer(x[:, :4])
+    >>> torch.allclose(layer(x[:, 4], state)[0], layer(x)[0][:, 4], atol=1e-5)
+    True
+    """
+
+    def __init__(
+        self,
+        features: int,
+        state_size: int = 16,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        rank: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.sizes = (math.ceil(features / 32) if rank is None else rank, state_size, state_size)
+        self.x_proj = nn.Linear(features, sum(self.sizes), False, device, dtype)
+        self.dt_proj = nn.Linear(self.sizes[0], features, True, device, dtype)
+        self.A_log = nn.Parameter(torch.empty(features, state_size, device=device, dtype=dtype))
+        self.D = nn.Parameter(torch.empty(features, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Rates of 1 to S, and steps spread evenly in their logarithm from 0.001 to 0.1."""
+        self.A_log.copy_(torch.arange(1, self.sizes[1] + 1, device=self.D.device).log())
+        self.D.fill_(1)
+        self.dt_proj.bias.uniform_(math.log(1e-3), math.log(0.1)).exp_().expm1_().log_()
+
+    def forward(
+        self, input: Tensor, state: Tensor | None = None, resets: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        low, B, C = self.x_proj(input).split(self.sizes, -1)
+        delta = nn.functional.softplus(self.dt_proj(low))
+        A = -self.A_log.to(torch.promote_types(self.A_log.dtype, torch.float32)).exp()
+        return F.selective_scan(input, delta, A, B, C, self.D, state=state, resets=resets)

@@ -1,0 +1,109 @@
+"""A checkpoint is a folder with one JSON file, which names one safetensors file and its hash.
+
+New tensors get a new name, and the JSON is then replaced in one step. A kill at any moment
+therefore leaves a whole checkpoint, the old or the new.
+"""
+
+import hashlib
+import json
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nlm.models.architecture import Architecture
+from nlm.models.language import LanguageModel
+from nlm.models.ngram import NGramModel
+from nlm.system.files import replacing, save_json
+from nlm.text.vocabulary import Vocabulary
+from nlm.training.evaluation import Model
+from nlm.training.recipe import Recipe
+
+FORMAT = 1
+INDEX, PLOT = "checkpoint.json", "loss.png"
+WEIGHTS = "model."
+
+
+class CheckpointError(ValueError):
+    """The checkpoint cannot be used. The message says why."""
+
+
+@dataclass
+class Checkpoint:
+    architecture: Architecture
+    recipe: Recipe
+    vocabulary: Vocabulary
+    text: str  # the corpus's digest
+    validation: list[tuple[int, float]] = field(default_factory=list)  # steps, and the loss there
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    def hold(self, model: Model, training: dict[str, Tensor]) -> None:
+        """Tied weights are saved once."""
+        own = model.tables if isinstance(model, NGramModel) else dict(model.named_parameters())
+        self.tensors = {WEIGHTS + name: tensor for name, tensor in own.items()} | training
+
+    def model(self, device: torch.device) -> Model:
+        own = {n.removeprefix(WEIGHTS): t for n, t in self.tensors.items() if n.startswith(WEIGHTS)}
+        if self.architecture.model == "ngram":
+            return NGramModel(self.architecture, own)
+        model = LanguageModel(self.architecture, len(self.vocabulary.tokens))
+        for name, parameter in model.named_parameters():
+            parameter.detach().copy_(own[name])
+        return model.to(device)
+
+
+def _hash_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(record: dict[str, Any]) -> str:
+    """A hash of the JSON's content, whatever its layout."""
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    from safetensors.torch import save
+
+    path = folder / f"tensors-{uuid.uuid4().hex}.safetensors"
+    with replacing(path) as draft:
+        draft.write_bytes(
+            save({n: t.detach().cpu().contiguous() for n, t in checkpoint.tensors.items()})
+        )
+    record = {"format": FORMAT, "tensors": path.name, "tensors_sha256": _hash_of(path)}
+    record |= {name: asdict(getattr(checkpoint, name)) for name in ("architecture", "recipe")}
+    record |= {"text": checkpoint.text, "validation": checkpoint.validation}
+    record |= {"vocabulary": asdict(checkpoint.vocabulary)}
+    save_json(folder / INDEX, record | {"sha256": _seal(record)})
+    ours = "[0-9a-f]" * 32
+    for stale in (*folder.glob(f"tensors-{ours}.safetensors"), *folder.glob(f".{ours}.part")):
+        if stale != path:
+            stale.unlink()
+
+
+def load_checkpoint(folder: Path) -> Checkpoint:
+    from safetensors.torch import load_file
+
+    index = folder / INDEX
+    if not index.is_file():
+        raise CheckpointError(f"{folder} is no checkpoint: it has no {INDEX}")
+    try:
+        record = json.loads(index.read_text(encoding="utf-8-sig"))
+        version, sealed = record["format"], record.pop("sha256", None)
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{index} is damaged: {error}") from error
+    if version != FORMAT:
+        raise CheckpointError(f"{index} has format {version!r}, and this nlm reads {FORMAT}")
+    if sealed != _seal(record):
+        raise CheckpointError(f"{index} is damaged or was edited: it does not match its hash")
+    path = folder / Path(record["tensors"]).name
+    if not path.is_file() or _hash_of(path) != record["tensors_sha256"]:
+        cause = "does not match its hash" if path.is_file() else "is missing"
+        raise CheckpointError(f"{folder} is damaged: {path.name} {cause}")
+    settings = (Architecture(**record["architecture"]), Recipe(**record["recipe"]))
+    validation = [(step, loss) for step, loss in record["validation"]]
+    vocabulary = Vocabulary(**record["vocabulary"])
+    return Checkpoint(*settings, vocabulary, record["text"], validation, load_file(path))

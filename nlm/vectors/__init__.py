@@ -1,0 +1,1 @@
+"""Word vectors: where they come from, and what can be asked of them."""

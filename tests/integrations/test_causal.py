@@ -1,0 +1,251 @@
+"""A converted Hugging Face model gives the same loss and gradients, without its logits."""
+
+import contextlib
+import copy
+import inspect
+import io
+import warnings
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import nlm
+from tests.integrations.tiny import MODELS, V, batch, gradients, model_of, twins
+
+pytestmark = pytest.mark.filterwarnings("error:nlm did not fuse")
+
+
+class NoLogits(TorchDispatchMode):
+    """Fails on any op of PyTorch's that gives values for every token and word."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        shape = getattr(result, "shape", ())
+        assert tuple(shape) not in ((3, 7, V), (21, V)), f"{function} built the logits"
+        return result
+
+
+def assert_same_step(plain, ours, **inputs):
+    inputs = batch() | inputs
+    with NoLogits():
+        found = gradients(ours, ours(**inputs).loss)
+    assert_close(found, gradients(plain, plain(**inputs).loss))
+
+
+@contextlib.contextmanager
+def warns_once(cause):
+    with pytest.warns(UserWarning, match=f"nlm did not fuse .*{cause}") as caught:
+        yield
+    assert sum("nlm did not" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_loss_gradients_logits_and_scores(route, kind):
+    plain, ours = (model.to(route.device) for model in twins(kind))
+    inputs = {name: ids.to(route.device) for name, ids in batch().items()}
+    assert nlm.convert(ours, strict=True) is ours
+    assert_same_step(plain, ours, **inputs)
+    assert ("nlm_exponentials" in route.launched) == route.kernels
+    logits = plain(**inputs).logits
+    assert_close(ours(**inputs).logits.clone(), logits, rtol=0, atol=0)
+
+    with NoLogits():
+        scores = nlm.logprobs(ours, **inputs, temperature=0.7)
+    theirs = torch.distributions.Categorical(logits=logits[:, :-1] / 0.7)
+    counted = inputs["labels"][:, 1:] >= 0
+    wanted = theirs.log_prob(inputs["input_ids"][:, 1:]) * counted
+    assert_close(scores.entropy, theirs.entropy() * counted)
+    assert_close(scores.logprobs, wanted)
+    assert_close(gradients(ours, scores.logprobs.mean()), gradients(plain, wanted.mean()))
+
+
+def test_the_check_for_logits_can_fail():
+    with pytest.raises(AssertionError, match="built the logits"):
+        assert_same_step(*twins())
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"num_items_in_batch": 40},
+        {"num_items_in_batch": torch.tensor(40)},
+        {"shift_labels": batch()["labels"].flip(1).flatten()},
+        {"labels": batch()["input_ids"].clamp(min=50), "ignore_index": 50},
+        {"labels": torch.full((3, 7), -100), "num_items_in_batch": 5},
+    ],
+    ids=lambda inputs: "+".join(inputs),
+)
+def test_the_losss_arguments(inputs):
+    plain, ours = twins()
+    assert_same_step(plain, nlm.convert(ours), **inputs)
+
+
+def test_positional_labels_tuples_and_checkpointing():
+    plain, ours = twins()
+    nlm.convert(ours).gradient_checkpointing_enable()
+    assert_same_step(plain, ours)
+    names = list(inspect.signature(ours.forward).parameters)
+    assert names == list(inspect.signature(plain.forward).parameters)
+    args = [batch().get(name) for name in names[: names.index("labels") + 1]]
+    with NoLogits():
+        loss, logits, *_ = ours(*args, return_dict=False)
+    assert_close((loss, logits + 0), plain(*args, return_dict=False)[:2])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_logits_first_used_after_an_optimisers_step_raise(fused):
+    model = nlm.convert(model_of())
+    early, late = model(**batch()), model(**batch())
+    wanted = early.logits.detach()
+    late.loss.backward()
+    torch.optim.AdamW(model.parameters(), fused=fused).step()
+    assert torch.equal(early.logits, wanted) and late.logits.shape == wanted.shape
+    with pytest.raises(RuntimeError, match="weights have changed"):
+        late.logits.sum()
+
+
+def test_logits_keep_the_forwards_grad_and_autocast_mode():
+    results = []
+    for model in (model_of("gemma2"), nlm.convert(model_of("gemma2"))):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(**batch()).logits
+        with torch.no_grad():
+            logits.argmax()
+            quiet = model(**batch()).logits
+        with torch.inference_mode():
+            inferred = model(**batch()).logits
+        assert logits.dtype == torch.bfloat16 and not (quiet * 2).requires_grad
+        results.append((gradients(model, logits.float().square().mean()), inferred + 0))
+    assert_close(*results, rtol=0, atol=0)
+
+
+def test_logits_take_a_gradient_through_an_autograd_function():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, values: values * 2)
+
+    results = [
+        gradients(model, Double.apply(model(**batch()).logits).square().mean())
+        for model in (model_of("qwen2"), nlm.convert(model_of("qwen2")))
+    ]
+    assert_close(*results)
+
+
+def test_a_loss_function_of_ones_own_is_kept(caplog):
+    def own(logits, labels, vocab_size, **_):
+        return logits.square().mean()
+
+    plain, ours = twins()
+    plain.loss_function = nlm.convert(ours).loss_function = own
+    with warns_once("loss_function is not the usual"):
+        assert ours(**batch()).loss == ours(**batch()).loss == plain(**batch()).loss
+    assert type(nlm.convert(plain)) is transformers.LlamaForCausalLM and plain.loss_function is own
+    assert "nlm left the model (LlamaForCausalLM): its loss_function" in caplog.text
+    with pytest.raises(ValueError, match="loss_function"):
+        nlm.convert(plain, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_fusion_survives_a_new_head(kind):
+    plain, ours = twins(kind, vocab_size=V - 3)
+    for model in (plain, nlm.convert(ours)):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(V, mean_resizing=False)
+        model.set_output_embeddings(copy.deepcopy(model.get_output_embeddings()))
+    assert_same_step(plain, ours)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda z: z.clamp(max=0.5), "applies clamp"),
+        (lambda z: z.mul_(2), "applies mul_"),
+        (lambda z: z * -1, "applies mul"),
+        (lambda z: z * torch.arange(V), "applies mul"),
+        (lambda z: z.bfloat16(), "applies bfloat16"),
+        (lambda z: z.tanh().tanh(), "not a scaled or capped"),
+    ],
+)
+def test_logits_that_cannot_be_reproduced_are_built(change, cause):
+    class Changed(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            logits = change(self.lm_head(self.model(input_ids)[0]))
+            return self.loss_function(logits, labels, V), logits
+
+    plain = Changed(model_of().config)
+    ours, strict = nlm.convert(copy.deepcopy(plain)), nlm.convert(copy.deepcopy(plain), strict=True)
+    with warns_once(cause):
+        found = [gradients(ours, ours(**batch())[0]) for _ in range(2)]
+    assert_close(found[1], gradients(plain, plain(**batch())[0]), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match=cause):
+        strict(**batch())
+    assert "forward" not in vars(strict.lm_head)
+
+
+def test_a_hook_on_the_head_sees_logits_and_scoring_still_agrees():
+    model, seen = nlm.convert(model_of()), []
+    fused = nlm.logprobs(model, **batch())
+    model.lm_head.register_forward_hook(lambda module, args, output: seen.append(output.shape))
+    with warns_once("has a hook"):
+        model(**batch())
+        assert_close(nlm.logprobs(model.eval(), **batch()), fused)
+    assert seen == [(3, 7, V)] * 2
+
+
+def test_a_model_with_a_loss_of_its_own_is_left(caplog):
+    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    assert type(nlm.convert(transformers.BertForMaskedLM(config))) is transformers.BertForMaskedLM
+    assert "nlm left the model (BertForMaskedLM)" in caplog.text
+
+
+def test_generation_saving_copying_and_converting_twice(tmp_path):
+    plain, ours = twins("gpt2")
+    nlm.convert(nlm.convert(ours, memory_budget="64MiB"))
+    assert type(ours).__mro__[1] is type(plain) and ours._nlm.budget == 2**26
+    prompt = dict(input_ids=batch()["input_ids"], max_new_tokens=5)
+    assert torch.equal(ours.generate(**prompt), plain.generate(**prompt))
+    ours.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.config.architectures == ["GPT2LMHeadModel"]
+    assert_close(loaded.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    torch.save(ours, file := io.BytesIO())
+    for twin in (copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert_same_step(plain, twin)
+    with pytest.raises(ValueError, match="memory_budget is 1 bytes"):
+        nlm.convert(ours, memory_budget=1)(**batch())
+
+
+@pytest.mark.parametrize("kind", ["gemma2"])
+def test_one_compiled_graph(kind):
+    plain, ours = twins(kind)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return graph.forward
+
+    torch.compiler.reset()
+    compiled = torch.compile(nlm.convert(ours), backend=backend, fullgraph=True)
+    output = compiled(**batch(), use_cache=False)
+    assert_close(gradients(ours, output.loss), gradients(plain, plain(**batch()).loss))
+    assert output.logits is None and "nlm.cross_entropy_forward" in graphs[0]
+    with torch.no_grad():
+        assert_close(compiled(**batch(), use_cache=False).logits, plain(**batch()).logits)
+    with warns_once("no labels"):
+        compiled(batch()["input_ids"], use_cache=False)
+
+
+def test_scoring_an_unconverted_model_with_padding():
+    model, ids = model_of().eval(), batch(1)["input_ids"]
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1, 0]])
+    with warnings.catch_warnings(action="error"):
+        padded = nlm.logprobs(model, ids, attention_mask=mask).logprobs
+    alone = nlm.logprobs(model, ids[:, 2:6]).logprobs
+    assert_close(padded, torch.nn.functional.pad(alone, (2, 1)))
+    assert type(model) is transformers.LlamaForCausalLM and not model._forward_hooks
+    with pytest.raises(ValueError, match="labels has shape"):
+        nlm.logprobs(model, ids, ids[:, 1:])
+    with pytest.raises(TypeError, match="must be a causal language model"):
+        nlm.logprobs(model.model, ids)

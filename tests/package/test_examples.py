@@ -1,0 +1,48 @@
+"""The scripts in examples/ run, and learn."""
+
+import re
+import runpy
+import sys
+
+import pytest
+import tokenizers
+import transformers
+
+from tests.distributed.launch import ROOT, torchrun
+from tests.integrations.tiny import model_of
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def example(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+        runpy.run_path(str(ROOT / "examples" / name))
+        return losses_in(capsys.readouterr().out)
+
+    return example
+
+
+def losses_in(text):
+    return [float(value) for value in re.findall(r"loss [\w ]+: ([\d.]+)", text)]
+
+
+def test_converting_an_lstm(example):
+    before, first, *_, last = example("convert_lstm.py")
+    assert before == pytest.approx(first, abs=2e-3) and last < first - 1
+
+
+def test_fine_tuning(example, tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 3, "b": 4, "c": 5}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    model_of("llama").save_pretrained(tmp_path)
+    (tmp_path / "text").write_text("a b c " * 50)
+    line = ["finetune.py", tmp_path / "text", "--model", tmp_path, "--steps", 4, "--length", 9]
+    ours = example(*line)
+    assert ours == pytest.approx(example(*line, "--plain"), abs=1e-5) and ours[3] < ours[0]
+
+
+def test_a_torchrun_job():
+    first, *_, last = losses_in(torchrun(2, "examples/data_parallel.py"))
+    assert last < first - 0.5
