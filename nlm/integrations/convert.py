@@ -40,7 +40,7 @@ def convert(model: M, *, memory_budget: int | str | None = None, strict: bool = 
     left = []
     for path, module in model.named_modules():
         name = f"{path or 'the model'} ({type(module).__name__})"
-        if isinstance(module, tuple(OURS)):
+        if issubclass(type(module), tuple(OURS)):
             why, change = _why_not(module), functools.partial(_swap, module)
         elif causal.has_head(module):
             why = causal.why_not(module)
