@@ -21,10 +21,20 @@ CHANNELS = 16
 
 
 @triton.jit
-def _read(
-    values: tl.tensor, token: tl.tensor, real: tl.tensor, i: tl.tensor, W: tl.constexpr
+def _at(
+    values: tl.tensor, first: tl.tensor, i: tl.constexpr, j: tl.tensor, W: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(values + token * W + i, real & (i < W), 0.0).to(tl.float32)
+    """Step i of the chunk at `first`. Added last, it is a constant in the instruction, and the
+    chunk's steps share one address register."""
+    return values + (first * W + j) + i * W
+
+
+@triton.jit
+def _read(
+    values: tl.tensor, first: tl.tensor, i: tl.constexpr, real: tl.tensor, j: tl.tensor,
+    W: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    return tl.load(_at(values, first, i, j, W), real & (j < W), 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -39,13 +49,13 @@ def _after_reset(
 @triton.jit
 def _advance(
     h: tl.tensor, x: tl.tensor, delta: tl.tensor, A: tl.tensor, B: tl.tensor,
-    resets: tl.tensor | None, token: tl.tensor, real: tl.tensor, j: tl.tensor, s: tl.tensor,
-    H: tl.constexpr, S: tl.constexpr,
+    resets: tl.tensor | None, first: tl.tensor, i: tl.constexpr, real: tl.tensor, j: tl.tensor,
+    s: tl.tensor, H: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A step past the end has Δ = 0, and leaves h as it is."""
-    step = _read(delta, token, real, j, H)
-    fed = step * _read(x, token, real, j, H) * _read(B, token, real, s, S)
-    return tl.exp2(step * LOG2_E * A) * _after_reset(h, resets, token, real) + fed
+    step = _read(delta, first, i, real, j, H)
+    fed = step * _read(x, first, i, real, j, H) * _read(B, first, i, real, s, S)
+    return tl.exp2(step * LOG2_E * A) * _after_reset(h, resets, first + i, real) + fed
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -68,13 +78,13 @@ def nlm_scan(
             tl.store(kept + (row * chunks + chunk) * H * S + own, h, inside)
         first, left, outputs = row * T + chunk * CHUNK, T - chunk * CHUNK, ()
         for i in tl.static_range(CHUNK):
-            h = _advance(h, x, delta, rates, B, resets, first + i, i < left, j, s, H, S)
-            out = tl.sum(h * _read(C, first + i, i < left, s, S), 1, keep_dims=True)
+            h = _advance(h, x, delta, rates, B, resets, first, i, i < left, j, s, H, S)
+            out = tl.sum(h * _read(C, first, i, i < left, s, S), 1, keep_dims=True)
             if D is not None:
-                out += tl.load(D + j, j < H).to(tl.float32) * _read(x, first + i, i < left, j, H)
+                out += tl.load(D + j, j < H).to(tl.float32) * _read(x, first, i, i < left, j, H)
             outputs = outputs + (out,)
         for i in tl.static_range(CHUNK):
-            tl.store(y + (first + i) * H + j, outputs[i], (i < left) & (j < H))
+            tl.store(_at(y, first, i, j, H), outputs[i], (i < left) & (j < H))
     tl.store(final + row * H * S + own, h, inside)
 
 
@@ -102,17 +112,18 @@ def nlm_scan_back(
         h = tl.load(kept + (row * chunks + chunk) * H * S + own, inside, 0.0)
         states = (h,)
         for i in tl.static_range(CHUNK):
-            h = _advance(h, x, delta, rates, B, resets, first + i, i < left, j, s, H, S)
+            h = _advance(h, x, delta, rates, B, resets, first, i, i < left, j, s, H, S)
             states = states + (h,)
         for i in tl.static_range(CHUNK - 1, -1, -1):
             token, real = first + i, i < left
-            value, step = _read(x, token, real, j, H), _read(delta, token, real, j, H)
-            pull = _read(dy, token, real, j, H)
-            g += pull * _read(C, token, real, s, S)
-            fed = tl.sum(g * _read(B, token, real, s, S), 1, keep_dims=True)
-            place, wanted = (part + token) * S + s, real & (s < S)
-            tl.store(dC + place, tl.sum(pull * states[i + 1], 0, keep_dims=True), wanted)
-            tl.store(dB + place, tl.sum(g * (step * value), 0, keep_dims=True), wanted)
+            value, step = _read(x, first, i, real, j, H), _read(delta, first, i, real, j, H)
+            pull = _read(dy, first, i, real, j, H)
+            g += pull * _read(C, first, i, real, s, S)
+            fed = tl.sum(g * _read(B, first, i, real, s, S), 1, keep_dims=True)
+            to_C = tl.sum(pull * states[i + 1], 0, keep_dims=True)
+            tl.store(_at(dC, part + first, i, s, S), to_C, real & (s < S))
+            to_B = tl.sum(g * (step * value), 0, keep_dims=True)
+            tl.store(_at(dB, part + first, i, s, S), to_B, real & (s < S))
             g = _after_reset(g * tl.exp2(step * LOG2_E * rates), resets, token, real)
             decayed = g * _after_reset(states[i], resets, token, real)
             to_rates += decayed * step
@@ -121,36 +132,36 @@ def nlm_scan_back(
             if D is not None:
                 to_value += pull * tl.load(D + j, j < H).to(tl.float32)
                 to_skip += pull * value
-            tl.store(dx + token * H + j, to_value, real & (j < H))
-            tl.store(d_delta + token * H + j, to_step, real & (j < H))
+            tl.store(_at(dx, first, i, j, H), to_value, real & (j < H))
+            tl.store(_at(d_delta, first, i, j, H), to_step, real & (j < H))
     tl.debug_barrier()  # a small tile's values are held by many warps, and one may not have read
     tl.store(dh + row * H * S + own, g, inside)
     tl.store(dA + row * H * S + own, to_rates, inside)
     tl.store(dD + row * H + j, to_skip, j < H)
 
 
-def _launch_shape(scan: Scan) -> tuple[tuple[int, int], tuple[int, ...], int]:
-    """The grid, the sizes and constants, and the warps: two values of state for each thread."""
+def _launch_shape(scan: Scan, registers: int) -> tuple[tuple[int, int], tuple[int, ...], dict]:
+    """The grid, the sizes and constants, and the options: two values of state for each thread."""
     (B, T, H), S = scan.x.shape, scan.A.shape[1]
     states = power_of_two(S, 4)
     channels = max(min(CHANNELS, 1024 // states), 1)
     sizes = (T, H, S, channels, states, SHORT if T <= SHORT else CHUNK)
-    return (B, count_tiles(H, channels)), sizes, min(max(channels * states // 64, 1), 8)
+    options = {"num_warps": min(max(channels * states // 64, 1), 8), "num_stages": 1}
+    if options["num_warps"] <= 4 and not chip_of(scan.x.device).is_amd:
+        options["maxnreg"] = registers  # left alone, ptxas spills to reach fewer
+    return (B, count_tiles(H, channels)), sizes, options
 
 
 def scan(operands: Scan, y: Tensor, final: Tensor, kept: Tensor | None) -> None:
     """Fill `y`, `final`, and `kept` with the state before each chunk. All are contiguous."""
-    grid, sizes, warps = _launch_shape(operands)
-    options = {"num_warps": warps, "num_stages": 1}
-    if warps <= 4 and not chip_of(y.device).is_amd:
-        options["maxnreg"] = 128  # left alone, ptxas spills to reach 64
+    grid, sizes, options = _launch_shape(operands, registers=128)
     launch(nlm_scan, grid, y.device, *operands, y, final, kept, *sizes, **options)
 
 
 def scan_back(operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor) -> list[Tensor]:
     """The gradients of x, delta, A, B, C and D. The wide `dh` becomes that of the first state."""
     x, delta, _, B, *_ = operands
-    grid, sizes, warps = _launch_shape(operands)
+    grid, sizes, options = _launch_shape(operands, registers=255)
 
     def empty(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=x.device)
@@ -159,6 +170,6 @@ def scan_back(operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor) -> list[Tens
     parts = [empty(dh.shape), *(empty((grid[1], *B.shape)) for _ in "BC"), empty(dh.shape[:2])]
     launch(
         nlm_scan_back, grid, x.device, *operands[:6], operands.resets, kept, dy, dh, dx, d_delta,
-        *parts, *sizes, num_warps=warps, num_stages=1,
+        *parts, *sizes, **options,
     )  # fmt: skip
     return [dx, d_delta, *(part.sum(0) for part in parts)]

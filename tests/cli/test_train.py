@@ -13,14 +13,8 @@ from nlm.training.recipe import PRESETS, Recipe, settings_from
 from nlm.training.trainer import rate_at
 
 TEXT = "the students opened their books\nthe naïve cat sat on a mat\n" * 60
-
-
-SMALL = dict.fromkeys(
-    ("mamba", "transformer"), ("--hidden", "48", "--batch", "8", "--dropout", "0")
-)
-
-
-SMALL["sum"] = ("--dropout", "0")
+SMALL = ("--hidden", "48", "--batch", "8", "--dropout", "0")
+OPTIONS = {"mamba": SMALL, "transformer": SMALL, "sum": ("--dropout", "0", "--lr", "0.02")}
 
 
 @pytest.fixture
@@ -37,7 +31,7 @@ def train(tmp_path, capsys):
 @pytest.mark.parametrize("model", [*COMPOSITIONS])
 def test_it_learns_a_text(train, model):
     status, out, err = train(
-        TEXT, "--model", model, "--steps", "60", "--json", *SMALL.get(model, ())
+        TEXT, "--model", model, "--steps", "60", "--json", *OPTIONS.get(model, ())
     )
     report = json.loads(out)
     assert status == 0 and "[" + "#" * 30 + "] 60/60" in err
