@@ -1,8 +1,10 @@
 """Time by kernel, from the Chrome trace that `torch.profiler` writes."""
 
+import re
 from typing import Any, NamedTuple
 
 DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
+OPERATOR = re.compile(r"(?!nlm::)\w+::\w+")  # not our ranges, nor autograd's, which enclose these
 
 
 class Kernel(NamedTuple):
@@ -31,7 +33,7 @@ def kernels_in(trace: dict[str, Any], steps: int, gpu: bool) -> tuple[list[Kerne
     if gpu:
         events = [event for event in events if event.get("cat") in DEVICE_WORK]
     else:
-        events = _outermost([event for event in events if event["name"].startswith("aten::")])
+        events = _outermost([event for event in events if OPERATOR.fullmatch(event["name"])])
     times: dict[str, list[float]] = {}
     busy, reached = 0.0, float("-inf")
     for event in sorted(events, key=lambda event: event["ts"]):

@@ -41,6 +41,13 @@ def test_nested_operators_count_once():
     assert kernels == [("aten::linear", 1, 1e-5), ("aten::addmm", 1, 5e-6)] and busy == 15e-6
 
 
+def test_operators_outside_aten_are_work_and_not_overhead():
+    around = ("nlm::loss", "autograd::engine::evaluate_function: MmBackward0", "MmBackward0")
+    events = [event(name, 0, 50) for name in around] + [event("mkldnn::_linear_pointwise", 5, 20)]
+    kernels, busy = kernels_in({"traceEvents": events}, steps=1, gpu=False)
+    assert kernels == [("mkldnn::_linear_pointwise", 1, 2e-5)] and busy == 2e-5
+
+
 def test_what_bounds_a_step():
     assert live.bound_of(10, 4, {"compute": 4, "memory": 1}) == "host"
     assert live.bound_of(10, 9, {"compute": 7, "memory": 1}) == "compute"
