@@ -45,4 +45,5 @@ for step in range(5):
     dist.all_reduce(loss := loss.detach())
     if rank == 0:
         print(f"loss at step {step}: {loss:.3f}")
+dist.barrier()  # gloo can abort a process that exits while its threads still hold tensors
 dist.destroy_process_group()

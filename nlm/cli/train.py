@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import json
 import math
 import os
@@ -122,6 +123,9 @@ def _processes(options: argparse.Namespace) -> Iterator[tuple[torch.device, str]
         return
     if device.type == "cuda":
         device, backend = open_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    # DDP imports this, and its default arguments would then keep the group alive. Gloo's threads
+    # would outlive `destroy_process_group`, and can abort a process that is exiting.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield device, backend

@@ -78,6 +78,16 @@ def test_torchrun_gives_one_processs_run_and_a_plot(report, text, tmp_path):
     assert {"state.2.0.0", "state.2.1.0"} <= set(load_checkpoint(tmp_path / "two").tensors)
 
 
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads Linux's list of threads")
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(text, tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "from pathlib import Path\nfrom nlm.cli.main import main\nassert main() == 0\n"
+        "print('threads:', [path.read_text() for path in Path('/proc/self/task').glob('*/comm')])"
+    )
+    printed = torchrun(2, script, "train", text, *SMALL, "--steps", 2, "--device", "cpu")
+    assert printed.count("threads:") == 2 and "gloo" not in printed.partition("threads:")[2]
+
+
 def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(report, text, run, monkeypatch):
     """The folder is copied, as a kill would leave it, before each thing that changes it."""
     report("train", text, *SMALL, "--steps", 1, "--out", run)

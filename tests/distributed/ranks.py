@@ -27,4 +27,5 @@ if __name__ == "__main__":
                 assert bool(route.launched) == route.kernels
                 if dist.get_rank() == 0:
                     print(f"passed {backend} {check.__name__}", flush=True)
+    dist.barrier()
     dist.destroy_process_group()
