@@ -101,13 +101,19 @@ def causal_loss(
     return loss.float() / (1 if num_items_in_batch is None else num_items_in_batch)
 
 
-def report(settings: Settings, what: str, cause: str) -> None:
-    text = f"nlm did not fuse this {what}, and the logits were built: {cause}"
-    if settings.strict:
+def _tell(text: str, strict: bool) -> None:
+    """The compiler runs this while it traces, and torch 2.11 passes it only constants."""
+    if strict:
         raise RuntimeError(text)
-    if cause not in settings.warned:
+    warnings.warn(text, stacklevel=5)
+
+
+def report(settings: Settings, what: str, cause: str) -> None:
+    if not (settings.strict or torch.compiler.is_compiling()):
+        if cause in settings.warned:
+            return
         settings.warned.add(cause)
-        warnings.warn(text, stacklevel=4)
+    _tell(f"nlm did not fuse this {what}, and the logits were built: {cause}", settings.strict)
 
 
 def _is_sharded(model: Any) -> bool:
@@ -158,7 +164,7 @@ def _fused_class(base: Any) -> type:
     method on the instance would not follow it into a copy or a replica."""
     from transformers.loss.loss_utils import ForCausalLMLoss
 
-    torch.compiler.assume_constant_result(report)  # so it runs while tracing; this loads dynamo
+    torch.compiler.assume_constant_result(_tell)  # so it runs while tracing; this loads dynamo
     plain, usual = base.forward, base.loss_function
     names = list(inspect.signature(plain).parameters)[1:]
     place = names.index("labels") if "labels" in names else sys.maxsize
@@ -191,5 +197,7 @@ def fuse(model: Any, budget: int | None, strict: bool) -> None:
     """A second call keeps the settings that it does not give."""
     if not hasattr(type(model), "_nlm"):
         model.__class__ = _fused_class(model.__class__)
+        # As an interception leaves it. Otherwise the second step would compile the model again.
+        model.get_output_embeddings()._compiled_call_impl = None
     old = model._nlm
     model._nlm = Settings(budget or old.budget, strict or old.strict, set(old.warned))

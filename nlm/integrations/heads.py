@@ -5,6 +5,7 @@ its weight then, however it is grouped, and hooks the loss for backward.
 """
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -66,13 +67,19 @@ class Interception:
         # nn.Module calls this in place of its hooks and forward.
         self.active, self.head._compiled_call_impl = True, self.record
         self.traced = torch.compiler.is_compiling()
-        if self.traced:  # the compiler goes straight to the class's forward unless there is another
-            self.head.__dict__["forward"] = self.record
+        if self.traced:  # the compiler goes straight to `forward`, unless there are hooks
+            self.head._forward_pre_hooks = OrderedDict({0: self._withhold})
+            self.head._forward_hooks = OrderedDict({0: lambda *_: self.record(self.withheld)})
+
+    def _withhold(self, head: nn.Module, args: tuple[Tensor]) -> Tensor:
+        """The head's own forward gets no rows."""
+        (self.withheld,) = args
+        return self.withheld.new_empty(0, self.withheld.shape[-1])
 
     def stop(self) -> None:
         self.active, self.head._compiled_call_impl = False, None
         if self.traced:
-            del self.head.__dict__["forward"]
+            self.head._forward_pre_hooks, self.head._forward_hooks = OrderedDict(), OrderedDict()
 
     def call(self, hidden: Tensor, compute: Callable[[Tensor], Any]) -> Any:
         """Run `compute` as the head's forward. FSDP may cast what that returns, so it is kept."""

@@ -231,6 +231,12 @@ def test_one_compiled_graph(kind):
     output = compiled(**batch(), use_cache=False)
     assert_close(gradients(ours, output.loss), gradients(plain, plain(**batch()).loss))
     assert output.logits is None and "nlm.cross_entropy_forward" in graphs[0]
+    assert f", {ours.config.vocab_size}]" not in graphs[0].replace(
+        f"[0, {ours.config.vocab_size}]", ""
+    )
+    assert not (ours.lm_head._forward_hooks or ours.lm_head._forward_pre_hooks)
+    compiled(**batch(), use_cache=False)
+    assert len(graphs) == 1
     with torch.no_grad():
         assert_close(compiled(**batch(), use_cache=False).logits, plain(**batch()).logits)
     with warns_once("no labels"):
