@@ -59,7 +59,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mamba-cpu": _NANOGPT | dict(model="mamba", layers=7),
     "word-vectors": dict(
         model="sum", hidden=64, window=5, lowercase=True, vocab_size=12_000, dropout=0.0,
-        tied=False, steps=2000, batch=128, length=16, lr=0.01, weight_decay=0.05,
+        tied=False, steps=1400, batch=128, length=16, lr=0.01, weight_decay=0.05,
     ),
 }  # fmt: skip
 NAMES = {kind: [field.name for field in fields(kind)] for kind in (Architecture, Recipe)}
