@@ -20,8 +20,9 @@ HEADLINES = {
     "scan": "Mamba's scan",
     "lstm-lm": "a training step of an LSTM model",
     "cpu": "the loss, 2,048 tokens by 32,000 words",
-    "cpu-ignored": "the same with 60% of targets ignored",
-    "cpu-distil": "distillation at that size",
+    "cpu-ignored": "the loss at 32,000 words, 60% of targets ignored",
+    "cpu-distil": "distillation, 2,048 tokens by 32,000 words",
+    "cpu-llama": "a small Llama with 32,000 words, converted",
     "cpu-ptb-small-lstm": "a 2-layer LSTM of 200",
     "zaremba-small": "a training step of Zaremba's small LSTM",
 }
