@@ -1,0 +1,84 @@
+"""What release 0.1.0 saved still loads, and gives the results that it gave then.
+
+The files were written by that release on torch 2.13. They are never made again.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+import nlm
+from nlm.cli.main import main
+from nlm.functional.backends import HAS_TRITON
+
+STORED = Path(__file__).parent / "release_0_1_0"
+PYTHON_MANUAL = "0fadc6ba3353a5fa"  # of Python 3.11.7, which the stored run was trained on
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+
+
+def load(name, device="cpu"):
+    return torch.load(STORED / name, weights_only=False, map_location=device)
+
+
+def test_pickled_layers(route):
+    stored = load("layers.pt", route.device)
+    assert len({type(each["module"]) for each in stored.values()}) == 11
+    for name, each in stored.items():
+        route.launched.clear()
+        with torch.no_grad():
+            torch.testing.assert_close(each["module"](*each["inputs"]), each["outputs"], msg=name)
+        assert bool(route.launched) == route.kernels
+
+
+def test_a_pickled_converted_model_is_still_fused(route):
+    stored = load("converted_llama.pt", route.device)
+    loss = stored["model"](**stored["inputs"]).loss  # it is strict, so an unfused step would raise
+    torch.testing.assert_close(loss, stored["loss"])
+    assert ("nlm_exponentials" in route.launched) == route.kernels
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="they were exported for CPU tensors")
+def test_an_exported_program_of_every_op(route):
+    name = "every_op_triton.pt2" if route.kernels else "every_op_torch.pt2"
+    program, stored = torch.export.load(STORED / name), load("every_op.pt")
+    torch.testing.assert_close(tuple(program.module()(*stored["inputs"])), stored["outputs"])
+    assert bool(route.launched) == route.kernels
+
+
+@needs_triton
+def test_every_entry_of_a_tuned_table_is_taken(monkeypatch):
+    from nlm.bench.cases import GPU_CASES
+    from nlm.bench.dry_run import events_of
+    from nlm.kernels.runtime import tiles
+    from nlm.kernels.runtime.chips import TARGETS
+
+    names = ("llama3-8b", "gemma2-2b", "flashrnn-lstm", "step-64x256", "lstm-step-64x256", "swiglu")
+    cases = [case for case in GPU_CASES if case.name in names]
+
+    def chosen():
+        tiles.forget_tables()
+        events = [event for case in cases for event in events_of(case, TARGETS["sm_90"])]
+        return {e.problem.key(): e.tile for e in events if isinstance(e, tiles.Choice)}
+
+    with monkeypatch.context() as patch:
+        patch.setenv("NLM_TILES", str(STORED / "tiles.json"))
+        tuned = chosen()
+    assert not tuned.items() & chosen().items()
+    assert tuned == tiles.load_table(STORED / "tiles.json")["H100"] and len(tuned) == 7
+
+
+@pytest.mark.skipif(
+    not hashlib.sha256(repr(topics).encode()).hexdigest().startswith(PYTHON_MANUAL),
+    reason="this Python ships another language reference",
+)
+def test_a_run_on_the_default_text_resumes(tmp_path, capsys):
+    run = shutil.copytree(STORED / "default_text", tmp_path / "run")
+    with nlm.backend("torch"):
+        assert main(["train", "--out", str(run), "--resume", "--steps", "3", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["steps"] == 3 and "Resuming after step 2" in err
