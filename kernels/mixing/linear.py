@@ -33,6 +33,15 @@ def candidates(chip: Chip, problem: Problem) -> tuple[Tile, ...]:
     return (wide, square) if problem.depth > 1536 else (square, wide)
 
 
+def options_for(chip: Chip, tile: Tile, casts: bool) -> dict[str, int]:
+    """Triton's launch options.
+
+    wgmma takes an operand that was cast from registers. In a pipelined loop, Triton 3.6 lets the
+    next cast overwrite those while it runs (triton 9433).
+    """
+    return tile.options(chip) | ({"num_stages": 1} if casts and chip.arch == "sm_90" else {})
+
+
 @triton.jit
 def _place(
     N: tl.tensor, H: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
@@ -128,10 +137,9 @@ def activated_product(
         D, H, GATED.get(activation, activation), gated, tile.rows, tile.columns, tile.depth,
         row_alignment(x.stride(0), weight.stride(0)), dot_precision(y.dtype),
     )  # fmt: skip
+    options = options_for(chip, tile, casts=x.dtype != y.dtype)
     if ids is None:
-        launch(nlm_gated_linear, grid, y.device, *shared, *constants, **tile.options(chip))
+        launch(nlm_gated_linear, grid, y.device, *shared, *constants, **options)
     else:
         window = (ids, len(x), ids.shape[1])
-        launch(
-            nlm_window_linear, grid, y.device, *shared, *window, *constants, **tile.options(chip)
-        )
+        launch(nlm_window_linear, grid, y.device, *shared, *window, *constants, **options)

@@ -55,7 +55,7 @@ def _advance(
     """A step past the end has Δ = 0, and leaves h as it is."""
     step = _read(delta, first, i, real, j, H)
     fed = step * _read(x, first, i, real, j, H) * _read(B, first, i, real, s, S)
-    return tl.exp2(step * LOG2_E * A) * _after_reset(h, resets, first + i, real) + fed
+    return tl.fma(tl.exp2(step * LOG2_E * A), _after_reset(h, resets, first + i, real), fed)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -118,7 +118,7 @@ def nlm_scan_back(
             token, real = first + i, i < left
             value, step = _read(x, first, i, real, j, H), _read(delta, first, i, real, j, H)
             pull = _read(dy, first, i, real, j, H)
-            g += pull * _read(C, first, i, real, s, S)
+            g = tl.fma(pull, _read(C, first, i, real, s, S), g)
             fed = tl.sum(g * _read(B, first, i, real, s, S), 1, keep_dims=True)
             to_C = tl.sum(pull * states[i + 1], 0, keep_dims=True)
             tl.store(_at(dC, part + first, i, s, S), to_C, real & (s < S))
@@ -126,12 +126,12 @@ def nlm_scan_back(
             tl.store(_at(dB, part + first, i, s, S), to_B, real & (s < S))
             g = _after_reset(g * tl.exp2(step * LOG2_E * rates), resets, token, real)
             decayed = g * _after_reset(states[i], resets, token, real)
-            to_rates += decayed * step
-            to_step = fed * value + tl.sum(decayed * rates, 1, keep_dims=True)
+            to_rates = tl.fma(decayed, step, to_rates)
+            to_step = tl.fma(fed, value, tl.sum(decayed * rates, 1, keep_dims=True))
             to_value = fed * step
             if D is not None:
-                to_value += pull * tl.load(D + j, j < H).to(tl.float32)
-                to_skip += pull * value
+                to_value = tl.fma(pull, tl.load(D + j, j < H).to(tl.float32), to_value)
+                to_skip = tl.fma(pull, value, to_skip)
             tl.store(_at(dx, first, i, j, H), to_value, real & (j < H))
             tl.store(_at(d_delta, first, i, j, H), to_step, real & (j < H))
     tl.debug_barrier()  # a small tile's values are held by many warps, and one may not have read
@@ -162,6 +162,9 @@ def scan_back(operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor) -> list[Tens
     """The gradients of x, delta, A, B, C and D. The wide `dh` becomes that of the first state."""
     x, delta, _, B, *_ = operands
     grid, sizes, options = _launch_shape(operands, registers=255)
+    # A product that is fused into a sum across lanes rounds otherwise in each lane, and the lanes
+    # then store different values to one address. The kernel writes out its own multiply-adds.
+    options["enable_fp_fusion"] = False
 
     def empty(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=x.device)

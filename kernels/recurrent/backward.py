@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from nlm.kernels.recurrent.cells import of_state, times
-from nlm.kernels.recurrent.exchange import arrive, wait
+from nlm.kernels.recurrent.exchange import arrive, assert_met, wait
 from nlm.kernels.recurrent.multiply import Lines, by_held, hold, in_registers, streamed
 from nlm.kernels.recurrent.norm import Norm, through_standardised
 from nlm.kernels.recurrent.seats import (
@@ -90,7 +90,7 @@ def nlm_walk_back(
 
         if K.recurs:
             later = locate(batch, marks, pulling, step + 1, K)
-            wait(counters, team, due)
+            due = wait(counters, team, due)
             if K.alone:
                 pulled = in_registers(d_product, held_hh, RECURRENCE)[0]
             else:
@@ -114,7 +114,7 @@ def nlm_walk_back(
                 pulled = in_registers((pulled,), held_hr, PROJECTION)[0]
             else:
                 now = locate(batch, marks, units, step, K)
-                wait(counters, team, due)
+                due = wait(counters, team, due)
                 rows = whole_rows(out.projected, now.saved, now.live, K.P)
                 if K.persistent:
                     pulled = by_held(rows, held_hr, PROJECTION)[0]
@@ -126,7 +126,7 @@ def nlm_walk_back(
 
         if K.updates:
             if K.regroups:
-                wait(counters, team, due)
+                due = wait(counters, team, due)
                 pulled = read(regrouped, seat.row, seat.seated, seat)[0]
             if not K.projects:
                 pulled, dh = _fork(dh + pulled + from_output, marks.keep_h, at, seat)
@@ -159,3 +159,4 @@ def nlm_walk_back(
         write(d_state, state.row, state.seated, state, (dh,))
     if K.updates:
         write(d_memory, seat.row, seat.seated, seat, (dc,))
+    assert_met(counters, due)

@@ -9,6 +9,12 @@ import triton
 import triton.language as tl
 
 SPACING = tl.constexpr(16)  # counters of 8 bytes, each in a cache line of its own
+# Each is a trip to L2 and back, so these take tens of seconds. Unlike a clock, a count stands still
+# while the kernel is preempted.
+MOST_POLLS = tl.constexpr(2**26)
+GAVE_UP = tl.constexpr(-(2**62))
+# Triton compiles an assertion only in debug mode, which would also check every sum for overflow.
+OPTIONS = {"launch_cooperative_grid": True, "debug": True, "sanitize_overflow": False}
 
 
 @triton.jit
@@ -23,8 +29,19 @@ def arrive(
 
 
 @triton.jit
-def wait(counters: tl.tensor | None, team: tl.tensor, due: tl.tensor) -> None:
+def wait(counters: tl.tensor | None, team: tl.tensor, due: tl.tensor) -> tl.tensor:
+    """Gives `due`, or GAVE_UP if the others never came. Every later wait then passes at once."""
     if counters is not None:
+        polls = 0
         while tl.atomic_add(counters + team * SPACING, 0, sem="acquire", scope="gpu") < due:
-            pass
+            polls += 1
+            due = tl.where(polls < MOST_POLLS, due, GAVE_UP)
     tl.debug_barrier()
+    return due
+
+
+@triton.jit
+def assert_met(counters: tl.tensor | None, due: tl.tensor) -> None:
+    """Call last. An assertion is a function call, which inside the time loop makes it spill."""
+    if counters is not None:
+        tl.device_assert(due >= 0, "nlm gave up at a grid barrier; set NLM_MULTI_SM_RNN=0")

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from nlm.kernels.recurrent.cells import plus, slots_of, times
-from nlm.kernels.recurrent.exchange import arrive, wait
+from nlm.kernels.recurrent.exchange import arrive, assert_met, wait
 from nlm.kernels.recurrent.multiply import by_held, hold, in_registers, streamed
 from nlm.kernels.recurrent.norm import Norm, standardised
 from nlm.kernels.recurrent.seats import (
@@ -77,7 +77,7 @@ def nlm_walk(
         from_input = read(saved.z, at.saved, at.live, seat, GATES, CELL.slots)
 
         if K.recurs:
-            wait(counters, team, due)
+            due = wait(counters, team, due)
             rows = whole_rows(states + (T - step) % 2 * copy, units.row, units.seated, K.P)
             if K.alone:
                 from_state = in_registers((h,), held_hh, RECURRENCE)
@@ -91,7 +91,7 @@ def nlm_walk(
 
         if K.updates:
             if K.regroups:
-                wait(counters, team, due)
+                due = wait(counters, team, due)
                 from_state = read(regrouped, seat.row, seat.seated, seat, GATES)
             # Resetting after the product keeps the marks' latency out of its way.
             from_state = [tl.where(at.carried, block, 0.0) for block in from_state]
@@ -125,7 +125,7 @@ def nlm_walk(
                 if K.alone:
                     new_h = in_registers((new_h,), held_hr, PROJECTION)[0]
                 else:
-                    wait(counters, team, due)
+                    due = wait(counters, team, due)
                     rows = whole_rows(unprojected, state.row, state.seated, K.H)
                     if K.persistent:
                         new_h = by_held(rows, held_hr, PROJECTION)[0]
@@ -153,3 +153,4 @@ def nlm_walk(
         write(states, state.row, state.seated, state, (h,))
     if K.updates:
         write(memory, seat.row, seat.seated, seat, (c,))
+    assert_met(counters, due)

@@ -98,15 +98,21 @@ def _merged(total: tl.tensor, P: tl.constexpr) -> tl.tensor:
 @triton.jit
 def streamed(rows: Lines, weight: Lines, DTYPE: tl.constexpr, P: tl.constexpr) -> tuple:
     """The product, reading the weight as it goes. Both sides are cast to DTYPE as they arrive."""
-    RESULTS: tl.constexpr = len(weight.starts) // len(rows.starts)
-    totals = _zeros(RESULTS, rows.mask.shape[0], weight.mask.shape[1], P)
+    GATES: tl.constexpr = len(weight.starts)
+    RESULTS: tl.constexpr = GATES // len(rows.starts)
+    # Gates that share a result still get an accumulator each. On sm_100, Triton 3.6 pipelines dots
+    # that are chained through one, and reads it without a wait (triton 10821).
+    totals = _zeros(GATES, rows.mask.shape[0], weight.mask.shape[1], P)
     for start in range(0, P.depth, P.chunk):
-        blocks = ()
-        for gate in tl.static_range(len(weight.starts)):
+        blocks, sums = (), ()
+        for gate in tl.static_range(GATES):
             blocks += (_chunk(weight, gate, start, P, -2).to(DTYPE),)
         for i in tl.static_range(len(rows.starts)):
             a = _chunk(rows, i, start, P, -1).to(DTYPE)
-            totals = _accumulate(totals, a, blocks, i, P)
+            sums += _accumulate(totals[i * RESULTS : (i + 1) * RESULTS], a, blocks, i, P)
+        totals = sums
+    for _ in tl.static_range(GATES - RESULTS):
+        totals = (totals[0] + totals[1],) + totals[2:]
     return [_merged(total, P) for total in totals]
 
 

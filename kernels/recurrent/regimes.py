@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from nlm.kernels.recurrent import exchange
 from nlm.kernels.recurrent.multiply import Product
 from nlm.kernels.recurrent.operands import CELLS, Cell
 from nlm.kernels.runtime.chips import Chip
@@ -157,7 +158,7 @@ def options_for(chip: Chip, tile: Tile, phases: Constants) -> dict[str, int]:
     """Triton's launch options. A launch with no product takes the warps that whole rows need."""
     if phases.updates and not (phases.recurs or phases.unprojects):
         return {"num_warps": min(max(phases.cell_rows * phases.whole // 128, 4), 16)}
-    return tile.options(chip) | {"launch_cooperative_grid": regime_of(tile) == SPLIT}
+    return tile.options(chip) | (exchange.OPTIONS if regime_of(tile) == SPLIT else {})
 
 
 @functools.cache

@@ -32,6 +32,7 @@ class Compiled:
     assembly: str  # PTX, or AMDGCN
     machine_code: bytes
     products: int  # calls of `tl.dot`
+    gpu_ir: str  # TTGIR, after pipelining
 
 
 class _AbsentDriver:
@@ -81,8 +82,8 @@ def _inspect(kernel: Any) -> Compiled:
         registers = _number(r"\.vgpr_count:", assembly)
         spilled = _number(r"\.private_segment_fixed_size:", assembly)
     shared, products = kernel.metadata.shared, kernel.asm["ttir"].count("tt.dot ")
-    warps = kernel.metadata.num_warps
-    return Compiled(kernel.name, warps, shared, registers, spilled, assembly, code, products)
+    warps, ir = kernel.metadata.num_warps, kernel.asm["ttgir"]
+    return Compiled(kernel.name, warps, shared, registers, spilled, assembly, code, products, ir)
 
 
 def disassemble(kernel: Compiled) -> str:

@@ -8,11 +8,14 @@ import dataclasses
 import json
 import re
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
+import triton.language as tl
 
 import nlm
 from nlm.bench.case import Case
@@ -26,10 +29,14 @@ from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.recurrent import regimes
 from nlm.kernels.recurrent import tiling as step_tiling
 from nlm.kernels.runtime.chips import TARGETS
+from nlm.kernels.runtime.launch import launch
 from nlm.kernels.runtime.offline import compiling_for
 from nlm.kernels.runtime.tiles import Problem, force
+from nlm.layers.recurrent import Recurrent
 from tests.contract import ops
 from tests.contract.checks import leaves, run
+from tests.kernels.hazards import hazards_in
+from tests.layers.new_cell import cell_of_the_manual
 
 INSTRUCTIONS = (
     r"wgmma|mma\.sync|tcgen05\.mma|v_mfma|cp\.async\.bulk|cp\.async\.cg|tf32|fma\.rn\.f32"
@@ -52,6 +59,7 @@ def facts(compiled, **more):
             "spilled": kernel.spilled,
             "products": kernel.products,
             "instructions": sorted(set(re.findall(INSTRUCTIONS, kernel.assembly))),
+            "hazards": hazards_in(kernel),
             **more,
         }
         for kernel in dict.fromkeys(compiled)
@@ -192,11 +200,11 @@ def every_tile(arch, part, turn, turns):
     """Of each `turns` jobs in a row, the one whose `turn` it is."""
     chip, found = TARGETS[arch], []
     jobs = list({"head": head_jobs, "recurrent": recurrent_jobs, "mixing": mixing_jobs}[part](chip))
-    for tile, precision, launch, dtype, *args in jobs[int(turn) % int(turns) :: int(turns)]:
+    for tile, precision, job, dtype, *args in jobs[int(turn) % int(turns) :: int(turns)]:
         torch.backends.cuda.matmul.fp32_precision = precision
         torch.backends.cudnn.rnn.fp32_precision = precision
         with compiling_for(chip) as compiled, force(tile) if tile else contextlib.nullcontext():
-            launch(dtype, *args)
+            job(dtype, *args)
         found += facts(compiled, tile=str(tile or args), dtype=str(dtype), precision=precision)
     return found
 
@@ -238,6 +246,57 @@ def rows_of_200():
     with compiling_for(TARGETS["sm_80"]) as compiled:
         step_kernel(torch.bfloat16, H=200)
         softmax_kernel(torch.bfloat16, D=200)
+    return facts(compiled)
+
+
+def casts_before_a_product(widths=(64, 512, 768, 1024), others=True):
+    """Under autocast an operand is cast in registers, and wgmma then takes it from there."""
+    autocast = mock.patch("nlm.functional.checks.autocast_dtype", lambda _: torch.bfloat16)
+    with compiling_for(H100) as compiled, autocast, torch.no_grad():
+        for D in widths:
+            nlm.WindowLinear(4, D, 512, device="meta")(meta(N, 4, dtype=torch.int64), meta(V, D))
+        for layer in (nlm.GatedLinear, nlm.RNNCell, nlm.GRUCell, nlm.LSTMCell) if others else ():
+            layer(512, 512, device="meta")(meta(N, 512))
+    return facts(compiled)
+
+
+def pipelined_cast():
+    with mock.patch.object(mixing, "options_for", lambda chip, tile, casts: tile.options(chip)):
+        return casts_before_a_product([512], others=False)
+
+
+def gates_that_share_a_result():
+    """Backward adds up a product for each gate. The manual's new cell has two."""
+    shape = regimes.Shape("gru", torch.bfloat16, "ieee", 64, 256, 256, 1, False, False)
+    [wide] = [tile for tile in regimes.candidates(TARGETS["sm_100"], shape) if tile.rows == 64]
+    with (
+        compiling_for(TARGETS["sm_100"]) as compiled,
+        mock.patch.object(regimes, "tiles_for", lambda *_: [wide]),
+        tempfile.TemporaryDirectory() as folder,
+        cell_of_the_manual(Path(folder)),
+    ):
+        for cell in ("update", "gru", "lstm"):
+            layer = Recurrent(cell, 256, 256, device="meta", dtype=torch.bfloat16)
+            train(layer, meta(2, 64, 256, dtype=torch.bfloat16))
+    return facts(compiled)
+
+
+@triton.jit
+def _two_dots(a, b, out):
+    i, j = tl.arange(0, 64), tl.arange(0, 32)
+    total = tl.zeros((64, 32), tl.float32)
+    for start in range(0, 256, 64):
+        for half in tl.static_range(2):
+            k = half * 256 + start + i
+            left = tl.load(a + i[:, None] * 512 + k[None, :])
+            total = tl.dot(left, tl.load(b + j[None, :] * 512 + k[:, None]), total)
+    tl.store(out + i[:, None] * 32 + j[None, :], total)
+
+
+def chained_dots():
+    a, b = (meta(rows, 512, dtype=torch.bfloat16) for rows in (64, 32))
+    with compiling_for(TARGETS["sm_100"]) as compiled:
+        launch(_two_dots, (1,), a.device, a, b, meta(64, 32), num_stages=3)
     return facts(compiled)
 
 

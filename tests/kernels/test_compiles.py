@@ -1,10 +1,6 @@
 """The kernels compile for real chips, within their limits, on the oldest Triton and the newest."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +9,8 @@ from nlm.bench.cases import GPU_CASES
 from nlm.kernels.runtime.chips import TARGETS
 from tests.contract.ops import OPS
 from tests.kernels.names import KERNELS
+from tests.kernels.versions import TRITONS, python
 
-ROOT = Path(__file__).parents[2]
 LARGE = {"nlm_exponentials", "nlm_recomputed_gradient", "nlm_survey"}
 PRODUCTS = LARGE | {"nlm_target_scores", "nlm_step", "nlm_products"}
 PRODUCTS |= {"nlm_gated_linear", "nlm_window_linear"}
@@ -23,39 +19,28 @@ TRAINING = {case.name for case in GPU_CASES if case.op.startswith("linear_") and
 TENSOR_CORES = {"wgmma", "mma.sync", "tcgen05.mma", "v_mfma"}
 
 
-def python(triton, *arguments, interpret):
-    paths = [str(ROOT)]
-    if triton == "oldest":
-        if "NLM_OLDEST_TRITON" not in os.environ:
-            pytest.skip("NLM_OLDEST_TRITON names no folder with Triton 3.6; `make test` sets it")
-        paths.append(os.environ["NLM_OLDEST_TRITON"])
-    settings = {"TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": os.pathsep.join(paths)}
-    settings["TRITON_DISABLE_LINE_INFO"] = "1"  # it compiles sooner, to the same instructions
-    command = [sys.executable, *arguments]
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-3000:]
-    return done.stdout
-
-
-@pytest.fixture(params=["installed", "oldest"])
+@pytest.fixture(params=TRITONS)
 def compile_with(request):
     def compile_with(*arguments):
         module = "tests.kernels.compile_targets"
-        report = json.loads(python(request.param, "-m", module, *arguments, interpret=False))
+        report = json.loads(python(request.param, "-m", module, *arguments))
         assert request.param == "installed" or report["triton"].startswith("3.6.")
         return report["kernels"]
 
     return compile_with
 
 
-def assert_fits(kernel, arch):
+def assert_can_run(kernel, arch):
     assert kernel["shared_memory"] <= TARGETS[arch].shared_memory, f"too much memory: {kernel}"
+    assert_no_hazards(kernel)
 
 
 def assert_no_spills(kernel):
     assert kernel["spilled"] == 0, f"spills: {kernel}"
+
+
+def assert_no_hazards(kernel):
+    assert not kernel["hazards"], f"miscompiled: {kernel}"
 
 
 @pytest.mark.parametrize("part, turns", [("head", 2), ("recurrent", 6), ("mixing", 6)])
@@ -67,7 +52,7 @@ def test_every_tile_fits_its_chip(compile_with, request, arch, part, turns):
     kernels = compile_with("every_tile", arch, part, str(turn), str(turns))
     assert kernels
     for kernel in kernels:
-        assert_fits(kernel, arch)
+        assert_can_run(kernel, arch)
         instructions = set(kernel["instructions"])
         assert not instructions & {"atom.", "red."}, kernel
         # A walk's launch for the cell alone has no product.
@@ -82,7 +67,7 @@ def test_a_split_walk_acquires_what_its_team_wrote(compile_with):
     kernels = compile_with("split_walk")
     assert {kernel["kernel"] for kernel in kernels} == WALKS
     for kernel in kernels:
-        assert_fits(kernel, "sm_90")
+        assert_can_run(kernel, "sm_90")
         assert_no_spills(kernel)
         assert any(name.endswith(".acquire") for name in kernel["instructions"]), kernel
 
@@ -93,7 +78,7 @@ def test_benchmark_shapes_on_an_h100(compile_with):
     large = [k for k in kernels if k["kernel"] in LARGE and k["case"] in TRAINING]
     assert {kernel["case"] for kernel in large} == TRAINING
     for kernel in kernels:
-        assert_fits(kernel, "sm_90")
+        assert_can_run(kernel, "sm_90")
         assert_no_spills(kernel)
     for kernel in large:
         assert {"wgmma", "cp.async.bulk"} <= set(kernel["instructions"]), kernel
@@ -106,7 +91,7 @@ def test_mixing_shapes_on_an_h100(compile_with):
     kernels = compile_with("benchmark_shapes", "swiglu", "window", "scan")
     assert len({kernel["kernel"] for kernel in kernels}) == 5
     for kernel in kernels:
-        assert_fits(kernel, "sm_90")
+        assert_can_run(kernel, "sm_90")
         assert_no_spills(kernel)
         assert ("wgmma" in kernel["instructions"]) == (kernel["kernel"] in PRODUCTS)
 
@@ -122,8 +107,26 @@ def test_the_oldest_interpreter_runs_every_kernel():
         "tests/functional/test_decoding.py::test_a_seeded_sample_repeats",
     ]
     chosen = "kernels-peaked-bfloat16 or kernels-filtered"
-    output = python("oldest", "-m", "pytest", *tests, "-k", chosen, interpret=True)
+    output = python("oldest", "-m", "pytest", *tests, "-k", chosen, TRITON_INTERPRET="1")
     assert f"{len(OPS) + 1} passed" in output
+
+
+@pytest.mark.parametrize("target", ["casts_before_a_product", "gates_that_share_a_result"])
+@pytest.mark.parametrize("compile_with", ["oldest"], indirect=True)
+def test_the_shapes_that_triton_3_6_is_apt_to_miscompile(compile_with, target):
+    kernels = compile_with(target)
+    assert len(kernels) >= 6
+    for kernel in kernels:
+        assert_no_hazards(kernel)
+
+
+@pytest.mark.parametrize(
+    "target, symptom", [("pipelined_cast", "running wgmma"), ("chained_dots", "MMA still writes")]
+)
+@pytest.mark.parametrize("compile_with", ["oldest"], indirect=True)
+def test_a_miscompiled_kernel_is_caught(compile_with, target, symptom):
+    with pytest.raises(AssertionError, match=symptom):
+        assert_no_hazards(compile_with(target)[0])
 
 
 def test_rows_of_200_are_loaded_16_bytes_at_a_time(compile_with):
@@ -134,6 +137,6 @@ def test_rows_of_200_are_loaded_16_bytes_at_a_time(compile_with):
 @pytest.mark.parametrize("compile_with", ["installed"], indirect=True)
 def test_a_broken_tile_size_is_caught(compile_with):
     with pytest.raises(AssertionError, match="too much memory"):
-        assert_fits(*compile_with("oversized_tile"), "sm_86")
+        assert_can_run(*compile_with("oversized_tile"), "sm_86")
     with pytest.raises(AssertionError, match="spills"):
         assert_no_spills(*compile_with("unsplit_tile"))

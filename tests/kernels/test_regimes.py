@@ -103,7 +103,7 @@ def test_a_split_walk_gives_the_same_bits_under_any_schedule(op, kernels):
 @interpreted
 @pytest.mark.parametrize("module", ["forward", "backward"])
 def test_a_split_walk_is_wrong_without_its_barrier(kernels, monkeypatch, module):
-    monkeypatch.setattr(f"nlm.kernels.recurrent.{module}.wait", lambda *_: None)
+    monkeypatch.setattr(f"nlm.kernels.recurrent.{module}.wait", lambda _, team, due: due)
     with pytest.raises(AssertionError, match="is off by"):
         check(LSTM.under(SPLIT), kernels, LSTM.tensors(kernels, size=SMALL))
 

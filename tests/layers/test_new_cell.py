@@ -1,32 +1,20 @@
 """The cell that the contributors' page adds, run from the page's own text."""
 
-import importlib.util
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
 import nlm
-from nlm.fallback.recurrent.cells import FORMULAS
-from nlm.kernels.recurrent.operands import CELLS
 from nlm.reference.error import relative_error
 from tests.contract.ops import in_regime
+from tests.layers.new_cell import cell_of_the_manual
 from tests.layers.test_recurrent import with_gradients
-
-PAGE = Path(__file__).parents[2] / "docs/contributing.md"
 
 
 @pytest.fixture
 def layer(tmp_path):
-    functions = pytest.importorskip("nlm.kernels.recurrent.cells").FUNCTIONS
-    [code] = re.findall(r"## Adding a cell.*?```python\n(.*?)```", PAGE.read_text("utf-8"), re.S)
-    (tmp_path / "example.py").write_text(code, encoding="utf-8")
-    spec = importlib.util.spec_from_file_location("example", tmp_path / "example.py")
-    spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
-    yield example.layer
-    for table in (CELLS, FORMULAS, functions):
-        del table["update"]
+    pytest.importorskip("triton")
+    with cell_of_the_manual(tmp_path) as layer:
+        yield layer
 
 
 def test_the_twin_is_the_formula(layer, fallback):
