@@ -7,6 +7,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if DDP imports it later, it keeps the process group alive
 from torch import Tensor, nn
 
 import nlm
@@ -45,5 +46,5 @@ for step in range(5):
     dist.all_reduce(loss := loss.detach())
     if rank == 0:
         print(f"loss at step {step}: {loss:.3f}")
-dist.barrier()  # gloo can abort a process that exits while its threads still hold tensors
+del model  # gloo can abort a process that exits while its group still has threads
 dist.destroy_process_group()

@@ -7,7 +7,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nlm.kernels.head.operands import Head
 from nlm.kernels.runtime.chips import KIB, Chip, chip_of
-from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
+from nlm.kernels.runtime.launch import (
+    bind_context,
+    count_tiles,
+    dot_precision,
+    launch,
+    row_alignment,
+)
 from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
 
 WIDE = Tile(128, 256, 64, warps=8, stages=4, parts=4, resident=1)
@@ -86,6 +92,8 @@ def launch_tiles(
         programs = min(programs, tile.resident * chip.multiprocessors)
     # Which multiply-adds are fused may differ between the builds with and without `out`.
     options["enable_fp_fusion"] = not head.invariant
+    if loads:
+        bind_context(x.device)
     describe = TensorDescriptor.from_tensor
     launch(
         kernel, (programs,), x.device,

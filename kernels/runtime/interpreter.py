@@ -3,16 +3,24 @@
 The interpreter holds bfloat16 as raw 16-bit integers. It multiplies those integers in `tl.dot`,
 and truncates when it narrows to them, where hardware rounds to nearest even. It also gives a
 comparison its operands' type, which makes a broadcast scalar condition useless as a mask.
+In Triton 3.6 its `minimum` and `maximum` keep a NaN, which hardware drops.
+
+The repairs hold only while one of our kernels runs. Other kernels meet the interpreter as it is.
 """
 
 import dataclasses
 import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from nlm.kernels.runtime.schedule import Patch, cooperative_patches
 
 Handle = Any  # interpreter.TensorHandle: an array in `.data`, its Triton type in `.dtype`
 
@@ -30,10 +38,10 @@ def _round_to_bfloat16(value: Handle) -> Handle:
     return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def repair() -> None:
+def _corrections() -> list[Patch]:
     builder = interpreter.InterpreterBuilder
     plain_cast, plain_binary = builder.cast_impl, builder.binary_op
-    plain_patch, plain_call = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
+    plain_patch = interpreter._patch_lang_tensor
 
     def cast(self: Any, value: Handle, to: Any) -> Handle:
         if to.scalar == tl.bfloat16:
@@ -56,34 +64,28 @@ def repair() -> None:
         plain_patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def call(self: Any, *args: Any, **kwargs: Any) -> None:
-        # Hardware makes infinities and NaNs silently, and kernels rely on that in masked lanes.
-        with np.errstate(all="ignore"):
-            plain_call(self, *args, **kwargs)
+    return [
+        (builder, "cast_impl", cast),
+        (builder, "create_dot", dot),
+        (builder, "binary_op", binary),
+        (builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin)),
+        (builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax)),
+        (interpreter, "_patch_lang_tensor", patch_tensor),
+    ]
 
-    builder.cast_impl, builder.create_dot, builder.binary_op = cast, dot, binary
-    interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__ = patch_tensor, call
-    _hasten()
 
-
-def _hasten() -> None:
+def _shortcuts() -> list[Patch]:
     """Skip work that changes no result, and is most of the interpreter's time."""
-    plain_patch, plain_call = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    plain_block = tl.block_type.__init__
-    patched: set[str] = set()
+    plain_patch, plain_block = interpreter._patch_lang, tl.block_type.__init__
     block_types: dict[tuple[object, ...], dict[str, object]] = {}
 
     def patch_language(function: Any) -> Any:
         # Triton patches its whole language again at each call of a device function. Once for each
         # module in a launch has the same effect.
-        if function.__module__ in patched:
+        if function.__module__ in _patched_modules:
             return None
-        patched.add(function.__module__)
+        _patched_modules.add(function.__module__)
         return plain_patch(function)
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> None:
-        patched.clear()
-        plain_call(self, *args, **kwargs)
 
     def block_type(self: Any, element: Any, shape: Any) -> None:
         key = (element.name, *map(int, shape))
@@ -92,12 +94,38 @@ def _hasten() -> None:
             block_types[key] = dict(vars(self))
         vars(self).update(block_types[key])
 
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_language, call
-    tl.block_type.__init__ = block_type
     plain_dtype = functools.cache(interpreter._get_np_dtype)
-    interpreter._get_np_dtype = lambda kind: plain_dtype(
-        tl.uint64 if kind.scalar.is_ptr() else kind.scalar
-    )
+
+    def numpy_dtype(kind: Any) -> Any:
+        return plain_dtype(tl.uint64 if kind.scalar.is_ptr() else kind.scalar)
+
     # Each 32-bit sum is done again in 64 bits, for an assertion that only debug mode makes.
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    return [
+        (interpreter, "_patch_lang", patch_language),
+        (interpreter, "_get_np_dtype", numpy_dtype),
+        (tl.block_type, "__init__", block_type),
+        (builder, "options", options),
+    ]
+
+
+_patched_modules: set[str] = set()  # in this launch
+_patches = [*_corrections(), *_shortcuts(), *cooperative_patches()]
+_one_launch = threading.Lock()  # the interpreter's state is global
+
+
+@contextmanager
+def repaired() -> Iterator[None]:
+    """For the length of one launch."""
+    # Hardware makes infinities and NaNs silently, and kernels rely on that in masked lanes.
+    with _one_launch, np.errstate(all="ignore"):
+        _patched_modules.clear()
+        plain = [(owner, name, getattr(owner, name)) for owner, name, _ in _patches]
+        try:
+            for patch in _patches:
+                setattr(*patch)
+            yield
+        finally:
+            for patch in plain:
+                setattr(*patch)

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -20,11 +21,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 collectors: list[Callable[[Any], None]] = []
 
 if INTERPRETED:
-    from nlm.kernels.runtime.interpreter import repair
-    from nlm.kernels.runtime.schedule import run_cooperative_grids_together
-
-    repair()
-    run_cooperative_grids_together()
+    from nlm.kernels.runtime.interpreter import repaired
 
 
 def _spare_cache() -> tempfile.TemporaryDirectory | None:
@@ -60,6 +57,9 @@ def _start(
     if kind == "meta":
         if collectors:
             collectors[-1](kernel.run(*args, grid=grid, warmup=True, **options))
+    elif INTERPRETED:
+        with repaired():
+            kernel.run(*args, grid=grid, warmup=False, **options)
     elif kind == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             kernel.run(*args, grid=grid, warmup=False, **options)
@@ -113,6 +113,25 @@ def launch_in_turn(kernels: list[Prepared], programs: int, rounds: list[tuple]) 
 
 def _current(device: torch.device) -> AbstractContextManager:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+def bind_context(device: torch.device) -> None:
+    """Call before a launch with TMA descriptors, which Triton encodes before it binds a context.
+
+    A thread that has made no CUDA call yet, such as autograd's, has none. Only `set_device` is sure
+    to bind it: a device guard does nothing when the device's number is already right.
+    """
+    if not _thread.has_context and device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.set_device(device)
+        _thread.has_context = True
 
 
 def dot_precision(dtype: torch.dtype, setting: Any = torch.backends.cuda.matmul) -> str:

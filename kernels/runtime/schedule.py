@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from triton.runtime import interpreter
 
+Patch = tuple[Any, str, Any]  # the arguments of `setattr`
+
 _seeds = [0]
 _running: list["_Schedule"] = []
 
@@ -96,7 +98,7 @@ class _Schedule:
             self.polled.add(self.current)
 
 
-def run_cooperative_grids_together() -> None:
+def cooperative_patches() -> list[Patch]:
     builder, plain_call = interpreter.InterpreterBuilder, interpreter.GridExecutor.__call__
 
     def call(self: Any, *args: Any, **options: Any) -> None:
@@ -116,7 +118,7 @@ def run_cooperative_grids_together() -> None:
             self.grid = run_and_leave_nothing
         plain_call(self, *args, **options)
 
-    def watch(name: str, notice: Callable[..., None]) -> None:
+    def watch(name: str, notice: Callable[..., None]) -> Patch:
         plain = getattr(builder, name)
 
         def watched(self: Any, *args: Any, **options: Any) -> Any:
@@ -124,9 +126,11 @@ def run_cooperative_grids_together() -> None:
                 notice(_running[-1], *args)
             return plain(self, *args, **options)
 
-        setattr(builder, name, watched)
+        return builder, name, watched
 
-    interpreter.GridExecutor.__call__ = call
-    watch("create_masked_load", lambda schedule, *_: schedule.access())
-    watch("create_masked_store", lambda schedule, *_: schedule.access())
-    watch("create_atomic_rmw", lambda schedule, *args: schedule.atomic(args[2].data.any()))
+    return [
+        (interpreter.GridExecutor, "__call__", call),
+        watch("create_masked_load", lambda schedule, *_: schedule.access()),
+        watch("create_masked_store", lambda schedule, *_: schedule.access()),
+        watch("create_atomic_rmw", lambda schedule, *args: schedule.atomic(args[2].data.any())),
+    ]

@@ -6,6 +6,8 @@
 import torch
 from torch import Tensor
 
+from nlm.torch_private import onednn_linear as linear
+
 SIDE = 512  # a piece of an operand or of the result holds at most its square
 SPARE_BYTES = 6 * SIDE * SIDE * 4
 LEAST, SHALLOWEST = 2**26, 128  # the multiplications, and the depth, that repay the copies
@@ -24,10 +26,6 @@ def suits(a: Tensor, b: Tensor, out: Tensor) -> bool:
         return False
     large = len(b) >= SHALLOWEST and out.numel() * len(b) >= LEAST
     return large and bool(torch.backends.mkldnn.enabled)
-
-
-def linear(a: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
 
 
 def product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:

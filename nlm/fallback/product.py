@@ -39,6 +39,8 @@ def product(
 
     With `spare`, it may take `onednn.SPARE_BYTES` to be faster.
     """
+    if out.is_meta:  # before torch 2.13, `out_dtype` with `out` raises for these
+        return
     mixed = a.dtype != b.dtype or out.itemsize < a.itemsize
     if mixed or not multiplies_natively(a.dtype, a.device):
         _widened_product(a, b, out, accumulate)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nlm import torch_private
 from nlm.functional.wiring import autocast_dtype
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -44,7 +45,7 @@ def check_values(
 ) -> None:
     """Raise unless every value is `valid`. A CUDA device asserts, which needs no wait."""
     if values.is_cuda:
-        torch._assert_async(valid.all(), f"{name} {needs}")
+        torch_private.assert_async(valid.all(), f"{name} {needs}")
     elif not values.is_meta and not valid.all():
         raise error(f"{name} holds {values[~valid][0].item()}, and {needs}")
 

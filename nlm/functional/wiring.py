@@ -7,19 +7,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from nlm.fallback.modes import transforming
+from nlm import torch_private
 
 R = TypeVar("R")
 
 
 def traced() -> bool:
     """Whether something is recording ops, and would miss a kernel that is launched directly."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    return torch.compiler.is_compiling() or torch_private.in_dispatch_mode()
 
 
 def ranged(name: str, function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
     """Call `function`, under `nlm::name` if a profiler is on. That includes `emit_nvtx`."""
-    if torch.compiler.is_compiling() or not torch.autograd.profiler._is_profiler_enabled:
+    if torch.compiler.is_compiling() or not torch_private.profiling():
         return function(*args, **kwargs)
     with torch.profiler.record_function(f"nlm::{name}"):
         return function(*args, **kwargs)
@@ -66,7 +66,7 @@ def wants_gradient(tensor: Tensor | None) -> bool:
 
 def refuse_transforms(op: str, way_out: str) -> None:
     """Forward-mode AD through an opaque op would give zeros, not an error."""
-    if transforming():
+    if torch_private.transforming():
         raise RuntimeError(f"{op} does not support torch.func or forward-mode AD; {way_out}")
 
 
@@ -78,7 +78,7 @@ def refuse_double_backward(op: str, way_out: str) -> None:
 
 def graph_is_spent() -> bool:
     """Whether the running backward is its graph's last, so that it may overwrite what it saved."""
-    return not traced() and not torch._C._autograd._get_current_graph_task_keep_graph()
+    return not traced() and not torch_private.backward_retains_graph()
 
 
 def spread(values: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from nlm import torch_private
 from nlm.functional import linear_cross_entropy
 from nlm.integrations import heads
 from nlm.integrations.lazy import LazyLogits, TracedLogits, stand_in, unbuilt
@@ -198,6 +199,6 @@ def fuse(model: Any, budget: int | None, strict: bool) -> None:
     if not hasattr(type(model), "_nlm"):
         model.__class__ = _fused_class(model.__class__)
         # As an interception leaves it. Otherwise the second step would compile the model again.
-        model.get_output_embeddings()._compiled_call_impl = None
+        torch_private.override_call(model.get_output_embeddings(), None)
     old = model._nlm
     model._nlm = Settings(budget or old.budget, strict or old.strict, set(old.warned))

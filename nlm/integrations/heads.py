@@ -5,13 +5,13 @@ its weight then, however it is grouped, and hooks the loss for backward.
 """
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nlm import torch_private
 from nlm.functional.checks import PLAIN
 from nlm.functional.wiring import autocast_dtype
 
@@ -26,15 +26,14 @@ def why_not(head: Any) -> str | None:
         return (
             f"its head is a {type(head).__module__}.{type(head).__name__}, and no plain nn.Linear"
         )
-    if "forward" in head.__dict__ or head._compiled_call_impl is not None:
+    if "forward" in head.__dict__ or torch_private.call_override(head) is not None:
         return "its head's forward has been replaced"
-    hooks = [*head._forward_hooks.values(), *head._backward_hooks.values()]
-    hooks += head._backward_pre_hooks.values()
+    hooks = torch_private.output_hooks(head)
     if any(
         not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks
     ):
         return "its head has a hook, which would miss the logits"
-    if (hooks or head._forward_pre_hooks) and torch.compiler.is_compiling():
+    if (hooks or torch_private.input_hooks(head)) and torch.compiler.is_compiling():
         return "its head has hooks, such as FSDP's, inside a compiled model"
     if type(head.weight) not in PLAIN and type(head.weight).__name__ != "DTensor":
         return f"its head's weight is a {type(head.weight).__name__}"
@@ -42,7 +41,7 @@ def why_not(head: Any) -> str | None:
 
 
 def is_intercepted(head: nn.Module) -> bool:
-    return isinstance(getattr(head._compiled_call_impl, "__self__", None), Interception)
+    return isinstance(getattr(torch_private.call_override(head), "__self__", None), Interception)
 
 
 def _fingerprint(head: Any) -> list[Tensor]:
@@ -64,12 +63,13 @@ class Interception:
         return self.wrap(Pending(self, hidden))
 
     def start(self) -> None:
-        # nn.Module calls this in place of its hooks and forward.
-        self.active, self.head._compiled_call_impl = True, self.record
+        self.active = True
+        torch_private.override_call(self.head, self.record)
         self.traced = torch.compiler.is_compiling()
         if self.traced:  # the compiler goes straight to `forward`, unless there are hooks
-            self.head._forward_pre_hooks = OrderedDict({0: self._withhold})
-            self.head._forward_hooks = OrderedDict({0: lambda *_: self.record(self.withheld)})
+            torch_private.replace_forward_hooks(
+                self.head, self._withhold, lambda *_: self.record(self.withheld)
+            )
 
     def _withhold(self, head: nn.Module, args: tuple[Tensor]) -> Tensor:
         """The head's own forward gets no rows."""
@@ -77,9 +77,10 @@ class Interception:
         return self.withheld.new_empty(0, self.withheld.shape[-1])
 
     def stop(self) -> None:
-        self.active, self.head._compiled_call_impl = False, None
+        self.active = False
+        torch_private.override_call(self.head, None)
         if self.traced:
-            self.head._forward_pre_hooks, self.head._forward_hooks = OrderedDict(), OrderedDict()
+            torch_private.replace_forward_hooks(self.head, None, None)
 
     def call(self, hidden: Tensor, compute: Callable[[Tensor], Any]) -> Any:
         """Run `compute` as the head's forward. FSDP may cast what that returns, so it is kept."""
@@ -94,7 +95,7 @@ class Interception:
 
         head.forward = forward
         try:
-            head._call_impl(hidden)
+            torch_private.call_past_override(head, hidden)
         finally:
             del head.forward
         return results[0]

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from nlm import torch_private
 from nlm.integrations.heads import Pending
 
 # These are known without the values.
@@ -34,7 +34,7 @@ class LazyLogits(Tensor):
 
     def made(self, why: str) -> Tensor:
         if self.built is None:
-            if self.seen is not None and self.seen != self.pending.hidden._version:
+            if self.seen is not None and self.seen != torch_private.version_of(self.pending.hidden):
                 raise RuntimeError("the logits were not built, and the head's input has changed")
             with torch.inference_mode(self.seen is None):
                 self.built = self.pending.build(why)
@@ -50,7 +50,7 @@ class LazyLogits(Tensor):
         # Accelerate widens a model's outputs, and DDP clones them inside an autograd.Function.
         if name == "float" and pending.dtype.itemsize == 2:
             return pending.then(("to", torch.float32))
-        return pending if name == "clone" and not torch._C._is_fwd_grad_enabled() else None
+        return pending if name == "clone" and torch_private.in_function_forward() else None
 
     @classmethod
     def __torch_function__(
@@ -60,7 +60,7 @@ class LazyLogits(Tensor):
         if isinstance(first, LazyLogits):
             hooked = name == "register_hook" and _is_fsdps(args[1])
             if hooked or (name in FACTS and (first.built is None or name == "__hash__")):
-                with torch._C.DisableTorchFunctionSubclass():
+                with torch_private.without_subclass_overrides():
                     return function(*args, **kwargs)
             if later := first._stays_lazy(name, args[1:], kwargs):
                 return LazyLogits.of(later)
@@ -71,7 +71,9 @@ class LazyLogits(Tensor):
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         why = f"the model applies {_name_of(function)} to its logits"
-        args, kwargs = tree_map_only(LazyLogits, lambda lazy: lazy.made(why), (args, kwargs or {}))
+        args, kwargs = torch_private.tree_map_only(
+            LazyLogits, lambda lazy: lazy.made(why), (args, kwargs or {})
+        )
         return function(*args, **kwargs or {})
 
 
@@ -86,11 +88,13 @@ class _Link(torch.autograd.Function):
     def forward(ctx: Any, pending: Pending, *sources: Tensor) -> Tensor:
         ctx.pending, ctx.sources = pending, sources
         ctx.set_materialize_grads(False)
-        lazy = Tensor._make_wrapper_subclass(
+        lazy = torch_private.make_wrapper_subclass(
             LazyLogits, pending.shape, dtype=pending.dtype, device=pending.device
         )
         lazy.pending, lazy.built = pending, None
-        lazy.seen = None if pending.hidden.is_inference() else pending.hidden._version
+        lazy.seen = (
+            None if pending.hidden.is_inference() else torch_private.version_of(pending.hidden)
+        )
         return lazy
 
     @staticmethod
@@ -136,7 +140,7 @@ class TracedLogits:
         if function is torch.tanh and not kwargs:
             return args[0]._apply("tanh")
         why = "the model passes its logits to a function"
-        args, kwargs = tree_map_only(
+        args, kwargs = torch_private.tree_map_only(
             TracedLogits, lambda lazy: lazy.made(why), (args, kwargs or {})
         )
         return function(*args, **kwargs or {})

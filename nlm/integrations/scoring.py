@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from nlm import torch_private
 from nlm.functional.checks import check_shape, check_tensor
 from nlm.functional.head.arguments import check_ids, positive
 from nlm.functional.head.logprobs import LogProbs, linear_logprobs
@@ -16,7 +17,7 @@ from nlm.integrations.lazy import LazyLogits, unbuilt
 IGNORED = -100
 
 
-@torch._disable_dynamo  # the public decorator would import the compiler, and so Triton
+@torch_private.disable_compiler
 def logprobs(
     model: nn.Module,
     input_ids: Tensor,

@@ -56,3 +56,20 @@ def test_narrowing_rounds_to_nearest_even(kernels, dtype):
     x = torch.cat([ties, torch.randn(2048)]).to(kernels.device)
     assert torch.equal(apply("", x, dtype), x.to(dtype))
     assert torch.equal(apply("", x.to(dtype)), x.to(dtype).float())
+
+
+@triton.jit
+def _users_product(a, b, out):
+    square = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    product = tl.dot(tl.load(a + square), tl.load(b + square), out_dtype=tl.float64)
+    tl.store(out + square, product)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs the interpreter")
+def test_the_repairs_leave_a_users_kernel_alone(kernels):
+    apply("tanh", both_signs("cpu"))
+    with pytest.raises(Exception, match="tanh|NoneType"):  # a launch that fails undoes them too
+        launch(_apply, (1,), torch.device("cpu"), None, None, "tanh")
+    a, b, out = torch.randn(3, 16, 16, dtype=torch.float64)
+    _users_product[(1,)](a, b, out)
+    torch.testing.assert_close(out, a @ b, rtol=1e-13, atol=1e-13)

@@ -91,6 +91,7 @@ LAYERS = [
     "functional",
     "fallback",
     "kernels",
+    "torch_private",
     "system",
 ]
 
@@ -199,9 +200,19 @@ def test_importing_nlm_loads_neither_triton_nor_the_commands():
 @pytest.mark.parametrize("layer", [*LAYERS, "reference"])
 def test_imports_point_one_way(layer):
     allowed = {layer} if layer == "reference" else {*LAYERS[LAYERS.index(layer) :], "reference"}
-    paths = list((ROOT / "nlm" / layer).resolve().rglob("*.py"))
+    paths = [*(ROOT / "nlm" / layer).resolve().rglob("*.py"), *ROOT.glob(f"nlm/{layer}.py")]
     assert paths
     for path in paths:
         nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         imports = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
         assert set(re.findall(r"\bnlm\.(\w+)", " ".join(imports))) <= allowed, path
+
+
+def test_private_names_of_torch_are_used_in_one_module():
+    pattern = r"\b(?:torch|forward_ad|Tensor)(?:\.\w+)*\._[A-Za-z]\w*"
+    pattern += r"|\._(?:version|parameters|\w*_hooks|\w*call_impl)\b"
+    paths = (
+        path for folder in ("nlm", "kernels", "bench") for path in ROOT.glob(f"{folder}/**/*.py")
+    )
+    users = {path.name for path in paths if re.search(pattern, path.read_text(encoding="utf-8"))}
+    assert users == {"torch_private.py"}

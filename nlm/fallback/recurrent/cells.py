@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from nlm.fallback.modes import transforming, without_autocast
+from nlm.fallback.modes import without_autocast
 from nlm.fallback.product import wide
 from nlm.kernels.recurrent.operands import CELLS, Cell, Step
+from nlm.torch_private import transforming
 
 ELMAN = {"tanh": torch.tanh_, "relu": torch.relu_, "sigmoid": torch.sigmoid_}
 

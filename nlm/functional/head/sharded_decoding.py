@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nlm import torch_private
 from nlm.fallback.product import spans, wide
 from nlm.functional.head.arguments import Settings, launchers
 from nlm.functional.head.plan import Needs, forward_rows, work_of
@@ -99,7 +100,7 @@ def _sample_rows(
     return tokens.masked_fill(logprobs.isnan(), -1), logprobs
 
 
-@torch._disable_dynamo  # the public decorator would import the compiler, and so Triton
+@torch_private.disable_compiler
 def sample(
     shard: Shard,
     x: Tensor,

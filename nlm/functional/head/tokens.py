@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nlm import torch_private
 from nlm.functional.checks import check_values
 from nlm.functional.head.plan import Work
 from nlm.kernels.head.operands import Rows, aligned
@@ -89,7 +90,9 @@ def restore(saved: Tensor, work: Work, skip: bool) -> Tokens:
         if not may_drop(work, skip):
             return EVERY_TOKEN
         if _capturing(work):
-            torch._assert_async(saved[0] < 0, "capture forward too, or pass skip_ignored=False")
+            torch_private.assert_async(
+                saved[0] < 0, "capture forward too, or pass skip_ignored=False"
+            )
             return EVERY_TOKEN
         saved = saved[: int((saved >= 0).sum())]
     return Tokens(saved) if len(saved) else EVERY_TOKEN

@@ -1,0 +1,81 @@
+"""Every private name of PyTorch that nlm uses, so that a new release has one place to break.
+
+CI runs the code that needs them on the oldest release too.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+assert_async = torch._assert_async
+# The public decorator would import the compiler, and so Triton.
+disable_compiler = torch._disable_dynamo
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+
+
+def transforming() -> bool:
+    """Whether `torch.func` or forward-mode AD is at work. Fused ops have no rules for them."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def in_function_forward() -> bool:
+    """Whether an `autograd.Function`'s forward is running, which switches forward-mode AD off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows at every change in place."""
+    return tensor._version
+
+
+def onednn_linear(a: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
+
+
+def call_override(module: nn.Module) -> Callable | None:
+    """What calling `module` runs in place of its hooks and forward. `module.compile` sets one."""
+    return module._compiled_call_impl
+
+
+def override_call(module: nn.Module, function: Callable | None) -> None:
+    module._compiled_call_impl = function
+
+
+def call_past_override(module: nn.Module, *args: Any) -> Any:
+    return module._call_impl(*args)
+
+
+def input_hooks(module: nn.Module) -> list[Callable]:
+    return list(module._forward_pre_hooks.values())
+
+
+def output_hooks(module: nn.Module) -> list[Callable]:
+    """Those that see the module's output, or its gradient."""
+    tables = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
+def replace_forward_hooks(
+    module: nn.Module, before: Callable | None, after: Callable | None
+) -> None:
+    """The compiler can trace this, and not `register_forward_hook`."""
+    module._forward_pre_hooks = OrderedDict({} if before is None else {0: before})
+    module._forward_hooks = OrderedDict({} if after is None else {0: after})
