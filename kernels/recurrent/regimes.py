@@ -19,7 +19,7 @@ from nlm.kernels.recurrent.multiply import Product
 from nlm.kernels.recurrent.operands import CELLS, Cell
 from nlm.kernels.runtime.chips import Chip
 from nlm.kernels.runtime.launch import count_tiles, power_of_two
-from nlm.kernels.runtime.tiles import Problem, Tile, preferred, row_class, tuned_for
+from nlm.kernels.runtime.tiles import Problem, Tile, preferred, row_class
 
 ALONE, SPLIT, STEPPED = REGIMES = ("alone", "split", "stepped")
 # Teams that are not resident together take turns. Beyond this many turns, stepping is no slower.
@@ -109,20 +109,11 @@ def candidates(chip: Chip, shape: Shape) -> list[Tile]:
     return [*resident, *((wide, thin) if crowded else (thin, wide))]
 
 
-def is_proven(chip: Chip) -> bool:
-    """Whether a split tile has given right results on this chip, as its tuned table would show."""
-    entries = tuned_for(chip).items()
-    return any(key.startswith("walk-") and regime_of(tile) == SPLIT for key, tile in entries)
-
-
-def tiles_for(chip: Chip, shape: Shape, backward: bool, unproven: bool) -> list[Tile]:
-    """The tiles to try, in order. Only hardware can show that the split's exchange is ordered."""
-    tiles = candidates(chip, shape)
-    if not (unproven or is_proven(chip)):
-        tiles = [tile for tile in tiles if regime_of(tile) != SPLIT]
+def tiles_for(chip: Chip, shape: Shape, backward: bool) -> list[Tile]:
+    """The tiles to try, in order."""
     # A table's entry covers many batch sizes, so it counts only where it suits this one.
     first = preferred(chip, shape.problem(backward))
-    return sorted(tiles, key=lambda tile: tile != first)
+    return sorted(candidates(chip, shape), key=lambda tile: tile != first)
 
 
 @dataclass(frozen=True)

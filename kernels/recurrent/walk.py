@@ -1,5 +1,6 @@
 """The launchers of a layer's walk through time, forward and backward."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,13 @@ from nlm.kernels.recurrent.operands import CELLS, Layer, Saved, Weights
 from nlm.kernels.runtime.chips import chip_of
 from nlm.kernels.runtime.events import listeners, tell
 from nlm.kernels.runtime.launch import Prepared, launch_in_turn, layer_precision
-from nlm.kernels.runtime.tiles import Choice
+from nlm.kernels.runtime.tiles import Choice, Tile
+
+Allowed = Callable[[Tile], bool]
+# The driver's words, when MPS or MIG leaves too few SMs for a cooperative launch or forbids it.
+REFUSALS = ("cooperative launch", "operation not supported", "operation not permitted")
+
+unsplit: dict[torch.device, str] = {}  # devices on which the split regime has failed, and how
 
 
 class Pulled(NamedTuple):
@@ -37,33 +44,59 @@ def shape_of(layer: Layer) -> regimes.Shape:
     )
 
 
+def stop_splitting(device: torch.device, why: str) -> None:
+    unsplit[device] = why
+    warnings.warn(
+        f"nlm's multi-SM recurrent kernel cannot be used on {device}: {why}. Large layers will "
+        "launch a kernel for each step, which is slower.",
+        stacklevel=2,
+    )
+
+
+def _launched(phases: list[Prepared], shape: regimes.Shape, tile: Tile, rounds: int) -> bool:
+    """False if the driver refuses a cooperative launch, and nothing has run."""
+    device, teams = phases[0].device, shape.teams(tile)
+    at_once = regimes.teams_at_once(chip_of(device), shape, tile)
+    for first in range(0, teams, at_once):
+        programs = min(at_once, teams - first) * shape.shares(tile)
+        try:
+            launch_in_turn(phases, programs, [(step, first) for step in range(rounds)])
+        except RuntimeError as error:
+            cooperative = regimes.regime_of(tile) == regimes.SPLIT
+            if not (cooperative and first == 0 and any(words in str(error) for words in REFUSALS)):
+                raise
+            stop_splitting(device, f"the driver refuses its cooperative launch ({error})")
+            return False
+    return True
+
+
 def _run(
     start: Callable[..., Prepared], layer: Layer, weights: Weights, saved: Saved, backward: bool,
-    unproven: bool,
+    allowed: Allowed,
 ) -> None:  # fmt: skip
-    """Take the first tile that fits. `start` prepares a kernel, given what depends on the tile."""
+    """Take the first tile that can run. `start` prepares a kernel, given what the tile decides."""
     shape, device = shape_of(layer), layer.x.device
-    chip, rounds = chip_of(device), layer.T + backward
+    chip = chip_of(device)
     if shape.B == 0:
         return
     common = (layer.T, shape.B, saved.z.shape[1], weights, layer.marks, saved)
-    for tile in regimes.tiles_for(chip, shape, backward, unproven):
+    for tile in regimes.tiles_for(chip, shape, backward):
         teams, split = shape.teams(tile), regimes.regime_of(tile) == regimes.SPLIT
+        if (split and device in unsplit) or not allowed(tile):
+            continue
         counters = layer.x.new_zeros(teams * SPACING.value, dtype=torch.int64) if split else None
         phases = [
             start(common, counters, constants, regimes.options_for(chip, tile, constants))
             for constants in regimes.launches(shape._replace(B=0), tile, backward)
         ]
         # The rule only estimates shared memory. The compiler knows.
-        if all(phase.shared_memory <= chip.shared_memory for phase in phases):
-            break
-    if listeners:
-        tell(Choice(shape.problem(backward), tile, tuple(regimes.candidates(chip, shape))))
-    at_once = regimes.teams_at_once(chip, shape, tile)
-    for first in range(0, teams, at_once):
-        programs = min(at_once, teams - first) * shape.shares(tile)
-        steps = range(1 if tile.resident else rounds)
-        launch_in_turn(phases, programs, [(step, first) for step in steps])
+        if any(phase.shared_memory > chip.shared_memory for phase in phases):
+            continue
+        if _launched(phases, shape, tile, 1 if tile.resident else layer.T + backward):
+            if listeners:
+                tell(Choice(shape.problem(backward), tile, tuple(regimes.candidates(chip, shape))))
+            return
+    raise RuntimeError(f"no recurrent kernel for {shape} fits the shared memory of {chip.name}")
 
 
 def _scratch(layer: Layer, wanted: bool, blocks: int, dtype: torch.dtype) -> Tensor | None:
@@ -73,11 +106,11 @@ def _scratch(layer: Layer, wanted: bool, blocks: int, dtype: torch.dtype) -> Ten
 
 
 def walk(
-    layer: Layer, saved: Saved, y: Tensor, cells: Tensor | None, unproven: bool
+    layer: Layer, saved: Saved, y: Tensor, cells: Tensor | None, allowed: Allowed
 ) -> tuple[Tensor, Tensor | None]:
     """Fill `y`, `cells` and `saved`, whose z holds the input's products. Gives the final h and c.
 
-    Operands are contiguous. `unproven` allows the split regime on a chip that has not shown it.
+    Operands are contiguous. It takes the best tile that is `allowed`.
     """
     weights, device, dtype = layer.weights, y.device, y.dtype
     states = torch.empty((2, *layer.h.shape), dtype=dtype, device=device)
@@ -96,7 +129,7 @@ def walk(
             counters, FUNCTIONS[layer.cell][0], constants, **options,
         )  # fmt: skip
 
-    _run(start, layer, weights, saved, False, unproven)
+    _run(start, layer, weights, saved, False, allowed)
     return states[0], memory
 
 
@@ -106,7 +139,7 @@ def walk_back(
     upstream: tuple[Tensor, Tensor | None],
     states: tuple[Tensor, Tensor | None],
     out: Pulled,
-    unproven: bool,
+    allowed: Allowed,
 ) -> None:
     """Fill `out` from the gradients of y and the cells.
 
@@ -125,4 +158,4 @@ def walk_back(
             counters, FUNCTIONS[layer.cell][1], constants, **options,
         )  # fmt: skip
 
-    _run(start, layer, weights, saved, True, unproven)
+    _run(start, layer, weights, saved, True, allowed)

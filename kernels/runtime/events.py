@@ -27,3 +27,14 @@ def listening() -> Iterator[list[object]]:
         yield listeners[-1]
     finally:
         listeners.pop()
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    """For work that is no part of the op."""
+    absent = listeners[:]
+    listeners.clear()
+    try:
+        yield
+    finally:
+        listeners.extend(absent)

@@ -12,7 +12,7 @@ from nlm.bench.environment import device_name, versions
 from nlm.bench.report.text import figure, literal, markdown
 from nlm.cli.arguments import UsageError, add_common, open_device
 from nlm.cli.progress import Progress
-from nlm.functional.backends import HAS_TRITON, describe, explain
+from nlm.functional.backends import HAS_TRITON, chosen_backend, describe, explain
 from nlm.kernels.runtime import tiles
 
 OPS = tuple(dict.fromkeys(case.op for case in doctor.CASES))
@@ -42,10 +42,17 @@ def _tables(device: torch.device) -> list[str]:
 
 
 def _layers_note(device: torch.device) -> str:
-    from nlm.kernels.recurrent.regimes import is_proven
-    from nlm.kernels.runtime.chips import chip_of
+    from nlm.functional.recurrent.self_check import SWITCH, forced, why_opt_in
 
-    return "" if is_proven(chip_of(device)) else "; large ones step until `nlm tune` has run"
+    try:
+        setting = forced()
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    if setting is not None:
+        return f"; {SWITCH} turns the multi-SM kernel {'on' if setting else 'off'}"
+    if where := why_opt_in(device):
+        return f"; {where}, large layers launch for each step unless {SWITCH}=1"
+    return ""
 
 
 def _as_text(report: dict[str, Any]) -> str:
@@ -81,15 +88,17 @@ def run(options: argparse.Namespace) -> int:
         op: {dtype: _backend(device, dtype) for dtype in (*DTYPES, "float64")} for op in ops
     }
     usual = _backend(device, "float32")["backend"]
-    if usual == "triton" and explain(device, torch.float32) == "the GPU is supported":
+    on_gpu = usual.startswith("triton") and device.type == "cuda"
+    if on_gpu and explain(device, torch.float32) == "the GPU is supported":
         for op in {"rnn", "gru", "lstm"} & set(ops):
             for dtype in DTYPES:
                 backends[op][dtype]["why"] += _layers_note(device)
 
     cpu = torch.device("cpu")
-    routes = {"GPU": ("triton", device)} if usual == "triton" else {}
-    if not routes:
-        routes["fallback"] = ("torch", device if device.type == "cuda" else cpu)
+    if on_gpu:  # with the user's own setting, under which a split layer checks itself
+        routes = {"GPU": (chosen_backend(torch.empty(0, device=device), torch.float32), device)}
+    else:
+        routes = {"fallback": ("torch", device if device.type == "cuda" else cpu)}
         routes |= {"interpreter": ("triton", cpu)} if HAS_TRITON else {}
     cases = [case for case in doctor.CASES if case.op in ops]
     checks, progress = [], Progress(len(cases) * len(routes))

@@ -56,7 +56,8 @@ def _on_paper(options: argparse.Namespace) -> int:
     case = _one_case(options, gpu=True)
     [(_, report, failure)] = run_jobs(
         offline.inspect_case, [(case, TARGETS[options.target])],
-        deadline=math.inf, patience=600, environment={"TRITON_INTERPRET": "0"},
+        deadline=math.inf, patience=600, hung_after=600,
+        environment={"TRITON_INTERPRET": "0"},
     )  # fmt: skip
     if failure:
         print(f"nlm profile: {case.name} on {options.target}: {failure}", file=sys.stderr)

@@ -14,7 +14,7 @@ from nlm.kernels.recurrent.regimes import ALONE, REGIMES, SPLIT, STEPPED, Shape,
 from nlm.kernels.runtime import launch, tiles
 from nlm.kernels.runtime.chips import TARGETS, chip_of, simulate
 from nlm.kernels.runtime.schedule import shuffled
-from tests.contract.checks import assert_same_bits, check
+from tests.contract.checks import assert_same_bits, check, leaves, run
 from tests.contract.ops import FULL_LSTM, GRU, LSTM, RNN, each
 
 GPU = torch.cuda.is_available()
@@ -35,8 +35,8 @@ def shape(cell, B, H, dtype=torch.bfloat16):
     return Shape(cell, dtype, "ieee", B, H, H, 1, False, False)
 
 
-def best(chip, shape, unproven=True):
-    return regimes.tiles_for(chip, shape, False, unproven)[0]
+def best(chip, shape):
+    return regimes.tiles_for(chip, shape, False)[0]
 
 
 @each(KINDS)
@@ -78,6 +78,7 @@ def test_layers_deeper_than_a_chunk(kernels, regime):
         check(op, kernels, op.tensors(kernels, torch.bfloat16))
 
 
+@pytest.mark.hardware
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 @pytest.mark.parametrize("B, H", [(16, 768), (64, 1024), (20, 1500), (300, 200)])
 @each({"layers-lstm": LSTM, "layers-full": FULL_LSTM})
@@ -85,9 +86,13 @@ def test_the_exchange_is_ordered_on_hardware(op, kernels, B, H):
     """A stale read shows as bits that differ between runs."""
     op = dataclasses.replace(op, T=200)
     tensors = op.tensors(kernels, torch.bfloat16, (B, 64, H), spread=0.5)
-    first = check(op, kernels, tensors)
-    for _ in range(2):
-        assert_same_bits(first, check(op, kernels, tensors))
+    for name in tensors:
+        if name.startswith("gain"):  # near 1, so long a sequence is chaotic, and no bound holds
+            tensors[name] *= 0.15
+    first, *others = (run(op.formula(), leaves(tensors)) for _ in range(3))
+    for other in others:
+        assert_same_bits(first, other)
+    assert_same_bits(first, check(op, kernels, tensors))
 
 
 @interpreted
@@ -148,17 +153,6 @@ def test_the_regime_follows_the_devices_limits():
     assert regime_of(best(few, shape("lstm", 16, 768))) == STEPPED
 
 
-def test_auto_splits_only_on_a_chip_whose_table_shows_that_it_works(monkeypatch):
-    layer = shape("lstm", 16, 768)
-    split, stepped = best(H100, layer), best(H100, layer, unproven=False)
-    assert (regime_of(split), regime_of(stepped)) == (SPLIT, STEPPED)
-    key = shape("gru", 16, 1024).problem().key()
-    for entry, wanted in ((stepped, stepped), (split, split)):
-        monkeypatch.setattr(tiles, "_tuned", lambda entry=entry: {"H100": {key: entry}})
-        assert best(H100, layer, unproven=False) == wanted
-        assert regime_of(best(TARGETS["sm_100"], layer, unproven=False)) == STEPPED
-
-
 @interpreted
 def test_a_tile_that_compiles_too_large_gives_way_to_the_next(kernels, monkeypatch):
     def shared_memory(prepared):
@@ -204,6 +198,6 @@ def test_layers_with_offsets_past_32_bits(kernels, batch_first):
         launch.launch_in_turn(phases, 1, [(0, programs - 1)])
 
     with mock.patch.object(walk, "launch_in_turn", last_team), mock.patch("torch.Tensor.copy_"):
-        walk.walk(layer, walk.Saved(z[None], *[None] * 4), y, None, True)
+        walk.walk(layer, walk.Saved(z[None], *[None] * 4), y, None, lambda tile: True)
     rnn.batch_first = False
     torch.testing.assert_close(last_rows(y), rnn(x)[0])

@@ -65,7 +65,10 @@ def recurrent_layer(
     layer = from_flat((x, *rest), cell, batch_first)
     if backend == "torch":
         return [result.contiguous() for result in fallback.walk(layer, cells)]
-    results, saved = passes.forward(layer, cells, save, unproven=backend == "triton")
+    from nlm.functional.recurrent.self_check import Call, allowed_tiles
+
+    allowed = allowed_tiles(layer, backend, Call(backward=False, saves=save, cells=cells))
+    results, saved = passes.forward(layer, cells, save, allowed)
     return results + (_present(saved) if save else [])
 
 
@@ -88,10 +91,13 @@ def recurrent_layer_backward(
     tensors = [x, *rest]
     if backend == "torch":
         return _by_recomputing(tensors, upstream, cell, batch_first, wanted)
+    from nlm.functional.recurrent.self_check import Call, allowed_tiles
+
     layer = from_flat(tensors, cell, batch_first)
+    call = Call(backward=True, saves=True, cells=len(upstream) > 3)
     gradients = passes.backward(
         layer, Saved._make(spread(saved, passes.saved_parts(layer))), upstream,
-        from_flat(wanted, cell, batch_first), spent, unproven=backend == "triton",
+        from_flat(wanted, cell, batch_first), spent, allowed_tiles(layer, backend, call),
     )  # fmt: skip
     return [g for g, want in zip(gradients, wanted, strict=False) if want and g is not None]
 

@@ -1,6 +1,7 @@
 """One layer on the kernels: large products on either side of a walk through time."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from nlm.fallback.product import product
 from nlm.kernels.recurrent.operands import CELLS, NORM_EPSILON, Cell, Layer, Saved, Weights
+from nlm.kernels.runtime.tiles import Tile
 
 Product = tuple[Tensor, Tensor, Tensor, bool]  # a, b, out, and whether to add to out
 
@@ -79,7 +81,9 @@ def _contiguous(layer: Layer) -> Layer:
     return layer._replace(weights=each(layer.weights), marks=each(layer.marks))
 
 
-def forward(layer: Layer, cells: bool, save: bool, unproven: bool) -> tuple[list[Tensor], Saved]:
+def forward(
+    layer: Layer, cells: bool, save: bool, allowed: Callable[[Tile], bool]
+) -> tuple[list[Tensor], Saved]:
     from nlm.kernels.recurrent.walk import walk
 
     layer = _contiguous(layer)
@@ -89,7 +93,7 @@ def forward(layer: Layer, cells: bool, save: bool, unproven: bool) -> tuple[list
     if gains is not None:
         for part, gain in zip(gates, gains, strict=True):
             part.copy_(torch.layer_norm(part, (width,), gain, None, NORM_EPSILON))
-    h, c = walk(layer, saved, results[0], results[3] if cells else None, unproven)
+    h, c = walk(layer, saved, results[0], results[3] if cells else None, allowed)
     results[1] = h
     if c is not None:
         results[2] = c.to(results[2].dtype)
@@ -129,7 +133,12 @@ def _weight_gradient(pieces: list[Any], operands: Any, like: Tensor) -> Tensor:
 
 
 def backward(
-    layer: Layer, saved: Saved, upstream: list[Tensor], wanted: Any, spent: bool, unproven: bool
+    layer: Layer,
+    saved: Saved,
+    upstream: list[Tensor],
+    wanted: Any,
+    spent: bool,
+    allowed: Callable[[Tile], bool],
 ) -> list[Tensor | None]:
     """The gradients of x, h, c and each weight. `wanted` is a Layer of booleans.
 
@@ -148,7 +157,7 @@ def backward(
     )
     dh, dc = _float32_copy(upstream[1]), _float32_copy(upstream[2]) if cell.memory else None
     d_cells = upstream[3].contiguous() if len(upstream) > 3 else None
-    walk_back(layer, saved, (upstream[0].contiguous(), d_cells), (dh, dc), pulled, unproven)
+    walk_back(layer, saved, (upstream[0].contiguous(), d_cells), (dh, dc), pulled, allowed)
 
     dw: dict[str, Any] = dict.fromkeys(Weights._fields)
     d_input, d_state = pulled.z[..., : cell.gates * H], _of_state(pulled.z, cell, H)

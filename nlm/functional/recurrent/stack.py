@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from nlm.fallback.modes import transforming
 from nlm.fallback.product import wide
 from nlm.fallback.recurrent import native
 from nlm.functional.backends import chosen_backend
@@ -16,6 +15,7 @@ from nlm.functional.recurrent.arguments import check_memory, split_state
 from nlm.functional.recurrent.layer_ops import run_layer
 from nlm.functional.recurrent.sequences import Sequences, check_batch_sizes
 from nlm.kernels.recurrent.operands import CELLS, Layer, Marks, Weights
+from nlm.torch_private import transforming
 
 # How a state dict names the fields of `Weights`, before the layer and direction.
 NAMES = (
