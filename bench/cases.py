@@ -1,5 +1,6 @@
 """The shapes that are measured."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,12 @@ def both_ways(*cases: Case) -> list[Case]:
     """Launch-bound cases are timed eagerly, and again in a CUDA graph."""
     twins = ([case, *[in_graph(case)] * is_launch_bound(case)] for case in cases)
     return list(dict.fromkeys(each for pair in twins for each in pair))
+
+
+def ops_in_turn(cases: list[Case]) -> list[Case]:
+    """Every op's first case, then every op's second, and so on."""
+    by_op = ([case for case in cases if case.op == op] for op in dict.fromkeys(c.op for c in cases))
+    return [case for turn in itertools.zip_longest(*by_op) for case in turn if case]
 
 
 def _step(kind: str, B: int, H: int, backward: bool, dtype: str = "bfloat16") -> Case:
@@ -65,8 +72,7 @@ _FILTERS: list[tuple[str, str, dict[str, Any]]] = [
 ]
 _STEP_SIZES = [(B, H) for B in (1, 64) for H in (256, 1024)]
 
-# A run that is short of time takes them in this order.
-GPU_DEFAULT = both_ways(
+_MAIN = both_ways(
     Case("llama3-8b", LOSS, 4096, 4096, 128_256),
     Case("gemma2-2b", LOSS, 8192, 2304, 256_000, softcap=30.0),
     Case("gpt2", LOSS, 16_384, 768, 50_257),
@@ -84,12 +90,14 @@ GPU_DEFAULT = both_ways(
     Case("scan", SCAN, 8, 16, 1536, steps=2048),
     Case("distil", KL, 4096, 2048, 128_256),
 )
-GPU_CASES = GPU_DEFAULT + both_ways(
+_FURTHER = both_ways(
     Case("llama3-8b-options", LOSS, 4096, 4096, 128_256, every_option=True),
     *(_decode(name, op, N, **filters) for name, op, filters in _FILTERS[3:] for N in (1, 16, 64)),
     *map(_forward, _LAYERS),
     *(_step(kind, B, H, backward=True) for kind in GATES for B, H in _STEP_SIZES),
 )
+# A run that is short of time takes them in this order.
+GPU_DEFAULT, GPU_CASES = ops_in_turn(_MAIN), ops_in_turn(_MAIN) + ops_in_turn(_FURTHER)
 
 _CPU = Case("cpu", LOSS, 2048, 256, 32_000, "float32")
 _CPU_DECODE = replace(_CPU, name="cpu-decode-16", op=SOFTMAX, rows=16, backward=False)

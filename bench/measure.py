@@ -1,6 +1,8 @@
 """One case: check each contender against float64, then time those that are right."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -50,7 +52,7 @@ def measure(
     rows = {name: Row(name) for name in contenders}
     calls: dict[str, timer.Call] = {}
     for name, row in rows.items():
-        try:
+        with _noting_failure(row, device):
             refuse_to_swap(case, name, device)
             step = contenders[name](case, tensors)
             if is_yardstick(name):
@@ -67,11 +69,12 @@ def measure(
                     continue
                 if seconds is not None:
                     row.peak_bytes = timer.peak_bytes(step, device)
-            calls[name] = timer.captured(step) if graphed else step
-        except Exception as failure:  # noqa: BLE001 (a peer can fail in any way, and its row says so)
-            timer.wait_for(device)  # raises if the failure broke the device for everyone
-            row.note = _why(failure)
+            calls[name] = step
     del judge
+    # Only now, since a contender may move the inputs that all share: cuDNN packs its weights.
+    for name in list(calls) if graphed else ():
+        with _noting_failure(rows[name], device):
+            calls[name] = timer.captured(calls.pop(name))
 
     if seconds is None:
         for name in calls:
@@ -81,6 +84,15 @@ def measure(
             rows[name].seconds = timing.seconds / (timer.GRAPH_CALLS if graphed else 1)
             rows[name].spread = timing.spread
     return list(rows.values())
+
+
+@contextmanager
+def _noting_failure(row: Row, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:  # noqa: BLE001 (a peer can fail in any way, and its row says so)
+        timer.wait_for(device)  # raises if the failure broke the device for everyone
+        row.note = _why(failure)
 
 
 def _why(failure: Exception) -> str:

@@ -1,9 +1,13 @@
 """Worker processes that may crash or hang without taking the run with them."""
 
 import contextlib
+import ctypes
+import math
 import multiprocessing
 import os
 import signal
+import sys
+import threading
 import time
 import traceback
 from collections import deque
@@ -15,6 +19,9 @@ import torch
 
 NOT_RUN = "not run: out of time"
 START_SECONDS = 120.0
+HUNG_SECONDS = 60.0  # at one place in the code, such as a wait for the device
+BEAT_SECONDS = 0.25
+PR_SET_PDEATHSIG = 1
 
 
 class Outcome(NamedTuple):
@@ -31,8 +38,31 @@ def attempt(function: Callable[[Any], Any], job: Any) -> Outcome:
         return Outcome(job, failure=f"{type(error).__name__}: {error}".splitlines()[0])
 
 
-def _serve(pipe: Connection, verbose: bool, environment: dict[str, str]) -> None:
+def _beat(moved: ctypes.c_double) -> None:
+    """Note the time whenever a thread has moved on. A slow job does, and a hung one does not."""
+    before = None
+    while True:
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        now = [(id(frame), frame.f_lasti) for frame in frames.values()]
+        del frames  # they would keep the job's tensors alive
+        if now != before:
+            moved.value, before = time.monotonic(), now
+        time.sleep(BEAT_SECONDS)
+
+
+def _serve(
+    pipe: Connection,
+    moved: ctypes.c_double,
+    threads: int,
+    verbose: bool,
+    environment: dict[str, str],
+) -> None:
     os.setsid()  # so that the compilers which a job starts are killed with it
+    if sys.platform == "linux":  # and so is this process, if its parent is killed
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_beat, args=(moved,), daemon=True).start()
+    torch.set_num_threads(threads)
     os.environ.update(environment)
     if not verbose:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -55,14 +85,31 @@ def _device_works() -> bool:
 
 
 class _Worker:
-    def __init__(self, verbose: bool, environment: dict[str, str]) -> None:
+    def __init__(self, threads: int, verbose: bool, environment: dict[str, str]) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(far_end, verbose, environment))
+        self.moved = context.RawValue(ctypes.c_double, math.inf)
+        arguments = (far_end, self.moved, threads, verbose, environment)
+        self.process = context.Process(target=_serve, args=arguments)
         self.process.start()
         far_end.close()
         self.job: Any = None
         self.due = time.monotonic() + START_SECONDS
+
+    def begin(self, function: Callable[[Any], Any], job: Any, patience: float) -> None:
+        self.job, self.moved.value = job, time.monotonic()
+        self.due = self.moved.value + patience
+        self.pipe.send((function, job))
+
+    def why_stop(self, deadline: float, hung_after: float) -> str | None:
+        now = time.monotonic()
+        still = now - self.moved.value
+        if still > hung_after:
+            return f"hung: it stood still for {hung_after:g} s, and was killed"
+        if now >= self.due:
+            return "timed out, and was killed"
+        # A job that stands still at the deadline is kept until it moves, or proves to have hung.
+        return NOT_RUN if now >= deadline and still < 2 * BEAT_SECONDS else None
 
     def kill(self) -> None:
         assert self.process.pid is not None
@@ -78,44 +125,49 @@ def run_jobs(
     *,
     deadline: float,
     patience: float,
+    hung_after: float = HUNG_SECONDS,
     workers: int = 1,
     verbose: bool = False,
     environment: dict[str, str] | None = None,
 ) -> Iterator[Outcome]:
     """Yield an outcome for every job, as they end.
 
-    A job gets `patience` seconds, and none runs past `deadline` (on `time.monotonic`). A worker
-    that dies, hangs or breaks its device is replaced.
+    A job fails after `patience` seconds, or `hung_after` seconds at one place. At `deadline` (on
+    `time.monotonic`) the rest are not run. A worker that dies, hangs or breaks its device is
+    replaced. Workers share this process's threads out between them.
     """
-    waiting = deque(jobs)
+    waiting, threads = deque(jobs), max(torch.get_num_threads() // workers, 1)
     pool: list[_Worker] = []
+
+    def has_work() -> bool:
+        return bool(waiting) and time.monotonic() < deadline
+
     try:
-        while (waiting or pool) and time.monotonic() < deadline:
-            while waiting and len(pool) < workers:
-                pool.append(_Worker(verbose, environment or {}))
+        while pool or has_work():
+            while has_work() and len(pool) < workers:
+                pool.append(_Worker(threads, verbose, environment or {}))
                 pool[-1].job = waiting.popleft()
-            soonest = min(deadline, *(worker.due for worker in pool))
-            ready = wait([worker.pipe for worker in pool], max(soonest - time.monotonic(), 0))
+            ready = wait([worker.pipe for worker in pool], BEAT_SECONDS)
             for worker in list(pool):
                 if worker.pipe in ready:
                     outcome, healthy = _receive(worker)
-                elif time.monotonic() >= worker.due:
-                    outcome, healthy = Outcome(worker.job, failure="hung, and was killed"), False
+                elif why := worker.why_stop(deadline, hung_after):
+                    outcome, healthy = Outcome(worker.job, failure=why), False
                 else:
                     continue
-                if outcome is None or (healthy and waiting):
-                    worker.job = worker.job if outcome is None else waiting.popleft()
-                    worker.due = time.monotonic() + patience
-                    worker.pipe.send((function, worker.job))
+                if outcome is None:
+                    worker.begin(function, worker.job, patience)
+                    continue
+                if healthy and has_work():
+                    worker.begin(function, waiting.popleft(), patience)
                 else:
                     worker.kill()
                     pool.remove(worker)
-                if outcome is not None:
-                    yield outcome
+                yield outcome
     finally:
         for worker in pool:
             worker.kill()
-    for job in [*(worker.job for worker in pool), *waiting]:
+    for job in waiting:
         yield Outcome(job, failure=NOT_RUN)
 
 

@@ -71,7 +71,12 @@ def captured(call: Call) -> Call:
     with torch.cuda.graph(graph, stream=stream):
         for _ in range(GRAPH_CALLS):
             call()
-    return graph.replay
+
+    def replay(keep_alive: Call = call) -> None:
+        """A graph holds addresses, and not the tensors that `call` owns."""
+        graph.replay()
+
+    return replay
 
 
 def peak_bytes(call: Call, device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """The ops' tests on the device, each in a worker that may crash or hang."""
 
+import json
 import os
 import random
 import re
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from nlm.bench.environment import CHECKOUT, describe_environment
+from nlm.bench.gpu.report import Report
 from nlm.bench.ops import OPS
 from nlm.bench.pool import NOT_RUN, run_jobs
 from nlm.bench.report.text import literal
@@ -22,6 +24,7 @@ SUITE = (
     "tests/functional",
     "tests/kernels/test_every_tile.py",
     "tests/kernels/test_regimes.py",
+    "tests/kernels/test_self_check.py",
     "tests/layers/test_recurrent.py",
     "tests/layers/test_recurrent_options.py",
 )
@@ -35,12 +38,14 @@ class _Recorder:
     """A pytest plugin."""
 
     def __init__(self) -> None:
-        self.collected: list[str] = []
+        self.collected: dict[str, bool] = {}
         self.failures: list[str] = []
         self.skipped = False
 
     def pytest_collection_finish(self, session: Any) -> None:
-        self.collected = [item.nodeid for item in session.items]
+        self.collected = {
+            item.nodeid: item.get_closest_marker("hardware") is not None for item in session.items
+        }
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self.skipped |= report.skipped
@@ -59,7 +64,8 @@ def _pytest(*arguments: str) -> _Recorder:
     return recorder
 
 
-def collect_tests(paths: tuple[str, ...]) -> list[str]:
+def collect_tests(paths: tuple[str, ...]) -> dict[str, bool]:
+    """Each test, and whether it is marked as one that only hardware can pass."""
     return _pytest("--collect-only", *(str(CHECKOUT / path) for path in paths)).collected
 
 
@@ -70,8 +76,11 @@ def run_test(test: str) -> str:
     return "skipped" if recorder.skipped else "passed"
 
 
-def tests_for(op: str | None, tests: list[str]) -> list[str]:
-    """The device's tests of `op`: the kernels' first, and mixed, so that a short run meets all."""
+def tests_for(op: str | None, tests: dict[str, bool]) -> list[str]:
+    """The device's tests of `op`: those that need hardware, the kernels' others, the fallback's.
+
+    Each group is mixed, so that a short run meets every op.
+    """
 
     def concerns(test: str) -> bool:
         named = {each.word for each in OPS.values()} & set(re.findall("[a-z]+", test))
@@ -79,7 +88,7 @@ def tests_for(op: str | None, tests: list[str]) -> list[str]:
 
     chosen = [test for test in tests if concerns(test)]
     random.Random(0).shuffle(chosen)
-    return sorted(chosen, key=lambda test: "gpu-fallback" in test)
+    return sorted(chosen, key=lambda test: ("gpu-fallback" in test, not tests[test]))
 
 
 def _workers(device: torch.device) -> int:
@@ -90,27 +99,42 @@ def _workers(device: torch.device) -> int:
     return max(1, min(cores, torch.cuda.get_device_properties(0).total_memory // (7 * 2**30)))
 
 
+def _settled(path: Path) -> dict[str, str]:
+    """An earlier run's verdicts, but for the tests that it failed or did not reach."""
+    earlier = json.loads(path.read_text(encoding="utf-8-sig"))["tests"] if path.exists() else {}
+    return {test: verdict for test, verdict in earlier.items() if verdict in ("passed", "skipped")}
+
+
 def run_suite(
     path: Path, device: torch.device, op: str | None, deadline: float, most: int | None
-) -> tuple[bool, str]:
-    """Save each test's verdict as it comes. Gives whether all went well, and a summary."""
+) -> Report:
+    """Save each test's verdict as it comes. What `path` has settled already is not run again."""
     options: Any = dict(deadline=deadline, patience=120, verbose=True, environment=ONE_CORE)
     [(_, found, failure)] = run_jobs(collect_tests, [SUITE], **options)
     if failure is not None:
-        return False, f"The tests could not be collected: {literal(failure)}"
-    verdicts = dict.fromkeys(tests_for(op, found)[:most], NOT_RUN)
+        return Report(f"The tests could not be collected: {literal(failure)}", failed=True)
+    chosen = tests_for(op, found)
+    if most is not None:  # some from each group
+        chosen = chosen[:: max(len(chosen) // most, 1)][:most]
+    verdicts = dict.fromkeys(chosen, NOT_RUN) | _settled(path)
     record = {"format": FORMAT, "environment": describe_environment(device), "tests": verdicts}
-    saved = 0.0
-    for test, verdict, failure in run_jobs(
-        run_test, list(verdicts), workers=_workers(device), **options
-    ):
+    left, saved = [test for test, verdict in verdicts.items() if verdict == NOT_RUN], 0.0
+    for test, verdict, failure in run_jobs(run_test, left, workers=_workers(device), **options):
         verdicts[test] = verdict or (NOT_RUN if failure == NOT_RUN else f"failed: {failure}")
         if time.monotonic() > saved + 1:
             save_json(path, record)
             saved = time.monotonic()
     save_json(path, record)
+    return report_of(verdicts, found)
+
+
+def report_of(verdicts: dict[str, str], hardware: dict[str, bool]) -> Report:
+    """It has failed unless it reached every test of what only hardware can show."""
     counts = Counter(verdict.partition(":")[0] for verdict in verdicts.values())
     lines = [", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + "."]
+    left = [test for test, verdict in verdicts.items() if verdict == NOT_RUN]
+    if missed := sum(hardware[test] and "gpu-fallback" not in test for test in left):
+        lines.append(f"{missed} of those not run show what only a GPU can.")
     failed = [test for test, verdict in verdicts.items() if verdict.startswith("failed")]
     lines += [f"- {literal(test)}: {literal(verdicts[test][-200:])}" for test in failed[:10]]
-    return counts["passed"] > 0 and not failed, "\n".join(lines)
+    return Report("\n".join(lines), bool(failed or missed or not counts["passed"]), len(left))

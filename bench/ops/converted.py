@@ -38,6 +38,11 @@ def inputs(case: Case, values: Values) -> Tensors:
     return {"ids": values.ids(case.width, case.rows, case.steps)} | weights
 
 
+def _set_weight(module: Any, weight: Tensor) -> None:
+    del module.weight  # the judge's float64 copies are no Parameters
+    module.weight = weight
+
+
 def _model(case: Case, tensors: Tensors) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -49,8 +54,8 @@ def _model(case: Case, tensors: Tensors) -> Any:
         model: Any = LlamaForCausalLM(config)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(tensors["ids"].device)
     for name in _shapes(case):
-        model.model.get_submodule(name)._parameters["weight"] = tensors[name]
-    model.lm_head._parameters["weight"] = tensors["embed_tokens"]
+        _set_weight(model.model.get_submodule(name), tensors[name])
+    _set_weight(model.lm_head, tensors["embed_tokens"])
     return model.train()
 
 

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -40,11 +41,18 @@ def weights_for(module: nn.Module, values: Values) -> Tensors:
     return {name: weight(name, each.shape) for name, each in module.named_parameters()}
 
 
+def _cudnn_takes(weight: Tensor) -> bool:
+    return weight.is_cuda and torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()
+
+
 def filled(module: Any, tensors: Tensors) -> Any:
     for name in list(module.state_dict()):
         setattr(module, name, tensors[name])
-    if isinstance(module, nn.RNNBase):
-        module.flatten_parameters()  # or cuDNN would copy the weights at every call
+    if isinstance(module, nn.RNN | nn.GRU | nn.LSTM):
+        # Or cuDNN would copy the weights at every call. It runs bfloat16, yet PyTorch leaves
+        # that unpacked.
+        with mock.patch("torch.backends.cudnn.is_acceptable", _cudnn_takes):
+            module.flatten_parameters()
     return module
 
 

@@ -81,7 +81,8 @@ def _cases(options: argparse.Namespace, runner: Runner, old: Results | None) -> 
     if options.quick and not (options.case or options.shape):
         chosen = [case for case in chosen if case.name in cases.QUICK] or chosen[:1]
     chosen = selection.for_interpreter(chosen, options, runner)
-    for case in chosen if options.shape or options.case else ():
+    # Among several, a case that is too large gets a row that says so.
+    for case in chosen if options.shape or len(options.case or ()) == 1 else ():
         require_room(case, runner.device)
     return chosen
 

@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from nlm.bench.cases import GPU_CASES
 from nlm.bench.gpu import __main__ as visit
-from nlm.bench.gpu import tests
+from nlm.bench.gpu import stages, tests
 from nlm.bench.measure import Row, ran
+from nlm.bench.ops import OPS
+from nlm.bench.pool import NOT_RUN
 from nlm.bench.results_file import load_results
 from nlm.bench.standing import row_of
 from nlm.kernels.runtime.tiles import load_table
@@ -21,6 +24,7 @@ from nlm.system.files import save_json
 from tests.bench.samples import CASE, results_of
 
 ROOT = Path(__file__).parents[2]
+CPU = torch.device("cpu")
 
 
 def make_gpu(folder, *arguments):
@@ -36,7 +40,7 @@ def test_a_rehearsal_of_every_stage(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert {path.name for path in folder.iterdir()} == {*visit.FILES, "report.html", "trace.json"}
     summary = (folder / "summary.md").read_text()
-    assert re.findall("^## (.*)", summary, re.MULTILINE) == list(visit.SHARES)
+    assert re.findall("^## (.*): passed$", summary, re.MULTILINE) == list(visit.SHARES)
     assert "1 of 1 cases compiled" in summary and "not run" not in summary
     assert "passed" in json.loads((folder / "tests.json").read_text())["tests"].values()
     [entries] = load_table(folder / "tiles.json").values()
@@ -44,7 +48,19 @@ def test_a_rehearsal_of_every_stage(tmp_path):
     [rows] = load_results(folder / "results.json").cases.values()
     assert ran(row_of(rows)) and row_of(rows).error < 0.01
     assert (row_of(rows).seconds is None) != torch.cuda.is_available()
+    assert load_results(folder / "untuned.json").cases
     assert "already holds" in make_gpu(folder, "ARGS=--tiny").stderr
+
+    record = json.loads((folder / "tests.json").read_text())
+    reached, unreached = list(record["tests"])[:2]
+    record["tests"] |= {reached: "skipped", unreached: NOT_RUN}
+    save_json(folder / "tests.json", record)
+    again = "ARGS=--tiny --resume --stage test --stage tune --stage untuned"
+    done = make_gpu(folder, again, "OP=gru_step")
+    assert done.returncode == 0 and done.stdout.count("Nothing is left to run") == 2, done.stdout
+    verdicts = json.loads((folder / "tests.json").read_text())["tests"]
+    assert verdicts[reached] == "skipped" and verdicts[unreached] != NOT_RUN
+    assert (folder / "summary.md").read_text().startswith(summary)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -57,13 +73,73 @@ def test_the_profile_is_of_the_worst_ratio(tmp_path):
     worst = dataclasses.replace(CASE, name="worst")
     results.cases[worst] = [Row("nlm", 1.0), Row("PyTorch", 3.0), Row("Liger", 0.5)]
     results.cases[dataclasses.replace(CASE, name="untimed")] = [Row("nlm", note="wrong")]
-    assert visit.worst_case(tmp_path / "results.json") is None
+    assert stages.worst_case(tmp_path / "results.json") is None
     save_json(tmp_path / "results.json", results.as_json())
-    assert visit.worst_case(tmp_path / "results.json") == worst
+    assert stages.worst_case(tmp_path / "results.json") == worst
 
 
 def test_narrowing_to_one_op():
     ids = ["f::t[gpu-fallback-step]", "f::t[kernels-loss]", "f::t[fallback-step]", "f::t[step]"]
+    ids = dict.fromkeys(ids, False)
     assert tests.tests_for("rnn_step", ids) == ["f::t[step]", "f::t[gpu-fallback-step]"]
     assert len(tests.tests_for(None, ids)) == 3
-    assert tests.tests_for("linear_kl_div", ["f::t[kl-reverse]", *ids]) == ["f::t[kl-reverse]"]
+    assert tests.tests_for("linear_kl_div", {"f::t[kl-reverse]": False} | ids) == [
+        "f::t[kl-reverse]"
+    ]
+
+
+def test_what_only_a_gpu_can_show_comes_first_and_has_to_run():
+    found = {f"t[{n}]": n == 7 for n in range(20)} | {"t[gpu-fallback]": True}
+    first, *others = order = tests.tests_for(None, found)
+    assert (first, others[-1]) == ("t[7]", "t[gpu-fallback]")
+
+    def heading(passed):
+        verdicts = dict.fromkeys(order, NOT_RUN) | dict.fromkeys(passed, "passed")
+        return tests.report_of(verdicts, found).section("test").splitlines()[0]
+
+    assert heading(order) == "## test: passed"
+    assert heading([first]) == "## test: incomplete, 20 not run"
+    assert heading(others) == "## test: FAILED, 1 not run"
+
+
+def test_every_op_has_a_case_before_any_has_a_second():
+    assert {case.op for case in GPU_CASES[: len(OPS)]} == set(OPS)
+
+
+def test_a_command_that_outlasts_its_time_has_failed(tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "GRACE", 0.01)
+    report = stages.Stages(tmp_path, CPU, "rnn_step", tiny=True).doctor(0.0)
+    assert report.failed and "nlm doctor" in report.text and "was killed" in report.text
+
+
+def test_a_benchmark_goes_on_where_it_stopped(tmp_path, monkeypatch):
+    """Each run has time for one case. The second case is too large for the device."""
+    monkeypatch.setattr(stages, "needed_bytes", lambda case: 2**60 * (case.rows == 2))
+    cases = [dataclasses.replace(CASE, name=f"case {rows}", rows=rows) for rows in (1, 2, 3)]
+    monkeypatch.setattr(stages, "GPU_CASES", cases)
+    run, asked = stages.Stages(tmp_path, CPU, None, tiny=False), []
+
+    def bench(deadline, wanted, *arguments, tuned):
+        asked.append([case.rows for case in wanted])
+        results = results_of()
+        results.cases = {case: [Row("nlm", note=NOT_RUN)] for case in wanted}
+        results.cases |= {
+            c: [Row("nlm", len(asked))] for c in wanted if c in run.feasible[: len(asked)]
+        }
+        save_json(arguments[-1], results.as_json())
+        return stages.Report("")
+
+    monkeypatch.setattr(run, "_on_cases", bench)
+    monkeypatch.setattr(run, "_nlm", lambda *_: stages.Report(""))
+    assert [run.benchmark(0.0).left for _ in range(2)] == [1, 0] and asked == [[1, 2, 3], [2, 3]]
+    saved = load_results(tmp_path / "results.json").cases
+    assert [row_of(rows).seconds for rows in saved.values()] == [1, None, 2]
+
+
+@pytest.mark.parametrize("fact", ["device", "commit", "versions"])
+def test_a_run_from_elsewhere_is_not_resumed(tmp_path, fact):
+    environment = visit.describe_environment(CPU)
+    save_json(tmp_path / "tests.json", {"environment": environment})
+    assert visit.why_not_resume(tmp_path, CPU) is None
+    save_json(tmp_path / "tests.json", {"environment": environment | {fact: "another"}})
+    assert f"has the {fact} another" in visit.why_not_resume(tmp_path, CPU)

@@ -1,6 +1,9 @@
 """The timer and its verdicts, on a fake clock."""
 
+import functools
 import random
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -64,3 +67,14 @@ def test_the_best_peer_is_neither_ours_nor_a_yardstick():
     rows = [Row(name, 1.0) for name in ("nlm", "floor", "nlm, no options")]
     assert best_peer(rows) is None
     assert best_peer([*rows, Row("a", 3.0), Row("b", 2.0), Row("c", note="wrong")]).contender == "b"
+
+
+def test_a_graph_keeps_the_tensors_of_its_call_alive():
+    tensor = torch.ones(1)
+    alive = weakref.ref(tensor)
+    with mock.patch.object(torch, "cuda"):
+        replay = timer.captured(functools.partial(torch.neg, tensor))
+    del tensor
+    assert alive() is not None
+    del replay
+    assert alive() is None

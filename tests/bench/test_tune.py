@@ -40,9 +40,9 @@ def named(*names):
 def test_each_problem_is_searched_once_and_both_walks_are():
     searches = tune.searches_for(named("llama3-8b", "finetune", "step-1x256", "wide-gru"), H100)
     assert [(s.problem.kernel, s.case.graph) for s in searches] == [
-        ("head", False), ("walk-gru", False), ("walk-gru-back", False), ("elman", True),
+        ("head", False), ("elman", True), ("walk-gru", False), ("walk-gru-back", False),
     ]  # fmt: skip
-    assert {regimes.regime_of(tile) for tile in searches[1].tiles} == {"split", "stepped"}
+    assert {regimes.regime_of(tile) for tile in searches[2].tiles} == {"split", "stepped"}
 
 
 def test_the_search_rejects_wrong_tiles_and_ignores_noise():

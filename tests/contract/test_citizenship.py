@@ -1,5 +1,6 @@
 """Every op behaves as PyTorch's own do under autocast, compilation and autograd's odd uses."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -26,6 +27,7 @@ from tests.contract.ops import (
     FUNCTIONS,
     LOSS,
     OPS,
+    SOFTMAX,
     STEPS,
     TOPK,
     WINDOW,
@@ -250,6 +252,7 @@ def test_a_step_does_no_product_for_a_frozen_operand(op, kernels):
     assert len(products.call_args.args[0]) == 2
 
 
+@pytest.mark.hardware
 @needs_gpu
 @each(PLANS)
 def test_cuda_graph_on_a_side_stream(op, kernels):
@@ -285,12 +288,27 @@ def test_a_gpu_that_is_not_the_current_one(op, kernels):
     check(op, kernels, op.tensors(kernels, torch.bfloat16))
 
 
+@pytest.mark.hardware
 @needs_gpu
 @each({name: op for name, op in FUNCTIONS.items() if name != "scan"})
 def test_tf32_only_when_allowed(op, kernels, monkeypatch):
     tensors = op.tensors(kernels, size=(130, 256, 300))
-    strict = check(op, kernels, tensors)["input"]
+    strict = check(op, kernels, tensors)
     setting = torch.backends.cudnn.rnn if op is FULL_LSTM else torch.backends.cuda.matmul
     monkeypatch.setattr(setting, "fp32_precision", "tf32")
-    loose = run(op.formula(), leaves(tensors))["input"]
+    loose, rows = run(op.formula(), leaves(tensors)), slice(None)
+    if op is TOPK:  # TF32 may swap two close words, and then that row has another gradient
+        rows = (loose["output 1"] == strict["output 1"]).all(1)
+        assert rows.float().mean() > 0.8
+    loose, strict = loose["input"][rows], strict["input"][rows]
     assert 1e-5 < (loose - strict).norm() / strict.norm() < 2e-2
+
+
+@pytest.mark.hardware
+@needs_gpu
+def test_softmax_in_a_thread_that_has_made_no_cuda_call(kernels):
+    """Its first launch has TMA descriptors, and its memory comes from PyTorch's cache."""
+    tensors = SOFTMAX.tensors(kernels, torch.bfloat16, (130, 64, 256))
+    wanted = [SOFTMAX.formula()(**tensors) for _ in range(2)][0]
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(SOFTMAX.formula(), **tensors).result(), wanted)

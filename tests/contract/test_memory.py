@@ -59,6 +59,7 @@ def working_memory(op, tensors):
     return peak - sum(result.nbytes for result in results)
 
 
+@pytest.mark.hardware
 @each(KINDS)
 @pytest.mark.parametrize(
     "dtype, frozen",
