@@ -3,19 +3,42 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST_TRITON := $(VENV)/triton-3.6
+OLDEST_TORCH := $(VENV)/torch-2.10
+PEERS := $(VENV)/peers
+PYTEST := -m pytest -n logical --maxprocesses 4 --dist worksteal
+
+# Every op, on the fallback and on the kernels.
+QUICK := tests/contract/test_accuracy.py::test_without_biases \
+	tests/functional/test_decoding.py::test_a_seeded_sample_repeats \
+	tests/integrations/test_convert.py \
+	tests/package/test_surface.py
+# And what leans on PyTorch's private names, or on behaviour that differs between its releases.
+VERSION_BOUND := tests/contract/test_citizenship.py::test_meta_tensors \
+	tests/contract/test_citizenship.py::test_backward_twice_leaves_everything_as_it_was \
+	tests/contract/test_citizenship.py::test_higher_derivatives_and_transforms_are_right_or_refused \
+	tests/contract/test_citizenship.py::test_inductor_compiles_a_step_into_a_loss \
+	tests/integrations/test_causal.py::test_one_compiled_graph \
+	tests/integrations/test_causal.py::test_logits_take_a_gradient_through_an_autograd_function \
+	tests/bench/test_tune.py
 
 # `make gpu` installs nothing. It takes the environment above if that exists, else the system's.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 RESULTS ?= gpu-results
 
-.PHONY: demo test lint gpu
+.PHONY: demo check test test-oldest lint gpu
 
 demo: $(READY)
 	$(BIN)/nlm train
 	$(BIN)/nlm bench --quick
 
-test: $(READY) $(OLDEST_TRITON)/.ready
-	NLM_OLDEST_TRITON="$(abspath $(OLDEST_TRITON))" $(BIN)/pytest -n logical --maxprocesses 4 --dist worksteal $(ARGS)
+check: lint
+	$(BIN)/python $(PYTEST) $(QUICK)
+
+test: $(READY) $(OLDEST_TRITON)/.ready $(PEERS)/.ready
+	NLM_OLDEST_TRITON="$(abspath $(OLDEST_TRITON))" NLM_PEERS="$(abspath $(PEERS))" $(BIN)/python $(PYTEST) $(ARGS)
+
+test-oldest: $(OLDEST_TORCH)/.ready
+	$(OLDEST_TORCH)/bin/python $(PYTEST) $(QUICK) $(VERSION_BOUND) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -35,3 +58,15 @@ $(READY): pyproject.toml setup.py
 $(OLDEST_TRITON)/.ready: | $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) "triton==3.6.0; sys_platform == 'linux'"
 	mkdir -p $(@D) && touch $@
+
+$(PEERS)/.ready: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) \
+		liger-kernel==0.8.7 cut-cross-entropy==25.1.1 fla-core==0.6.2 einops quack-kernels==0.6.5
+	touch $@
+
+# PyPI's torch 2.11 brings several GB of CUDA libraries, so a CPU build of 2.10 stands in for it.
+$(OLDEST_TORCH)/.ready: | $(READY)
+	micromamba create --quiet --yes --prefix "$(abspath $(@D))" --channel conda-forge \
+		python=3.11 pytorch-cpu=2.10 numpy pip
+	$(@D)/bin/pip install --quiet triton==3.6.0 "transformers>=5" pytest pytest-xdist hypothesis
+	touch $@

@@ -9,13 +9,22 @@ import nlm
 from nlm.functional.backends import HAS_TRITON
 
 GPU = torch.cuda.is_available()
-if not GPU:
+EMULATED = os.environ.get("NLM_EMULATE")  # a chip, such as sm_90, whose PTX tests/emulator runs
+if not (GPU or EMULATED):
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 torch.backends.cudnn.rnn.fp32_precision = "ieee"  # its default is TF32
 collect_ignore = (
-    [] if HAS_TRITON else ["kernels", "bench/test_gpu_command.py", "bench/test_tune.py"]
+    []
+    if HAS_TRITON
+    else [
+        "kernels",
+        "bench/test_gpu_command.py",
+        "bench/test_tune.py",
+        "bench/test_peers.py",
+        "emulator",
+    ]
 )
 
 ROUTES = {
@@ -34,6 +43,15 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session", autouse=True)
 def no_tuned_cache(tmp_path_factory):
     with mock.patch.dict(os.environ, NLM_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=bool(EMULATED))
+def emulator():
+    from nlm.kernels.runtime.chips import TARGETS
+    from tests.emulator.driver import emulating
+
+    with emulating(TARGETS[EMULATED]):
         yield
 
 
@@ -83,7 +101,7 @@ def watch_kernels(route, monkeypatch):
 
 @pytest.fixture(params=ROUTES)
 def route(request, monkeypatch):
-    """Runs a test on the fallback and on the kernels: on a GPU, or else interpreted."""
+    """Runs a test on the fallback and on the kernels: on a GPU, emulated or interpreted."""
     yield from take_route(request.param, monkeypatch)
 
 
