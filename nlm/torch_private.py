@@ -24,6 +24,12 @@ def transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` or `is_grads_batched` has hidden an axis of it."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
 def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

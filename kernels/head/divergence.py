@@ -105,7 +105,8 @@ def nlm_divergence_gradient(
     log_p, score = _logprobs(student, coldness, shift, log_total, n, at, inside)
     log_q, _ = _logprobs(teacher, teacher_coldness, teacher_shift, teacher_log_total, n, at, inside)
     # A huge score may have been rounded otherwise when the normaliser was found.
-    p, q = tl.exp2(tl.minimum(log_p, 0.0) * LOG2_E), tl.exp2(tl.minimum(log_q, 0.0) * LOG2_E)
+    p = tl.exp2(tl.minimum(log_p, 0.0, tl.PropagateNan.ALL) * LOG2_E)
+    q = tl.exp2(tl.minimum(log_q, 0.0, tl.PropagateNan.ALL) * LOG2_E)
     if FORWARD:
         values = p - q
     elif REVERSE:

@@ -15,10 +15,14 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 class _Setting:
-    """Process-wide: the autograd thread would miss a thread-local, and a ContextVar breaks
-    `torch.compile(fullgraph=True)`."""
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-    name = os.environ.get("NLM_BACKEND") or "auto"
+
+# The environment's setting, then that of each open block. The last one holds. They are
+# process-wide: the autograd thread would miss a thread-local, and a ContextVar breaks
+# `torch.compile(fullgraph=True)`.
+_settings = [_Setting(os.environ.get("NLM_BACKEND") or "auto")]
 
 
 @contextmanager
@@ -35,16 +39,17 @@ def backend(name: str) -> Iterator[None]:
     """
     if name not in NAMES:
         raise ValueError(f"backend is {name!r}, and must be one of {NAMES}")
-    previous, _Setting.name = _Setting.name, name
+    setting = _Setting(name)
+    _settings.append(setting)
     try:
         yield
     finally:
-        _Setting.name = previous
+        _settings.remove(setting)  # threads may leave their blocks in any order
 
 
 def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
     """Whether an op on `input`'s device that computes in `dtype` runs the kernels."""
-    name = _Setting.name
+    name = _settings[-1].name
     if name not in NAMES:
         raise ValueError(f"NLM_BACKEND is {name!r}, and must be one of {NAMES}")
     if name == "torch":
@@ -66,12 +71,12 @@ def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
 
 def chosen_backend(input: Tensor, dtype: torch.dtype) -> str:
     """ "torch" for the fallback, or else the setting that chose the kernels."""
-    return _Setting.name if takes_kernels(input, dtype) else "torch"
+    return _settings[-1].name if takes_kernels(input, dtype) else "torch"
 
 
 def refuse_under_triton(what: str) -> None:
     """Call before handing work to PyTorch's own op, since "triton" never falls back."""
-    if _Setting.name == "triton":
+    if _settings[-1].name == "triton":
         raise RuntimeError(f'the "triton" backend has no kernel for {what}; use "auto"')
 
 
@@ -84,8 +89,8 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
 
 def explain(device: torch.device, dtype: torch.dtype) -> str:
     """Why `describe` says what it does."""
-    if _Setting.name != "auto":
-        return f"NLM_BACKEND or nlm.backend asks for {_Setting.name}"
+    if _settings[-1].name != "auto":
+        return f"NLM_BACKEND or nlm.backend asks for {_settings[-1].name}"
     if device.type != "cuda":
         return f"the kernels need an NVIDIA or AMD GPU, and the device is {device}"
     if not HAS_TRITON:

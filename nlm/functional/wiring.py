@@ -70,10 +70,27 @@ def refuse_transforms(op: str, way_out: str) -> None:
         raise RuntimeError(f"{op} does not support torch.func or forward-mode AD; {way_out}")
 
 
-def refuse_double_backward(op: str, way_out: str) -> None:
-    """Call first in a backward. `once_differentiable` would let a gradient penalty pass, wrong."""
-    if torch.is_grad_enabled():
+def save_for_backward(ctx: Any, kernels: bool, *tensors: Tensor | None) -> None:
+    """Activation checkpointing makes these again, perhaps on another backend, which saves other
+    values in the same shapes. So the backend is saved among them."""
+    ctx.kernels = kernels
+    made_by = None if torch.compiler.is_compiling() else torch.full((), kernels, device="cpu")
+    ctx.save_for_backward(made_by, *tensors)
+
+
+def saved_tensors(ctx: Any, op: str, way_out: str, *upstream: Tensor) -> list[Any]:
+    """Call first in a backward. It refuses what would otherwise give wrong gradients."""
+    if torch.is_grad_enabled():  # `once_differentiable` would let a gradient penalty pass
         raise RuntimeError(f"{op} does not support double backward (create_graph=True); {way_out}")
+    if not torch.compiler.is_compiling() and any(map(torch_private.is_batched, upstream)):
+        raise RuntimeError(f"{op} does not support batched gradients (vectorize=True); {way_out}")
+    made_by, *tensors = ctx.saved_tensors
+    if made_by is not None and not traced() and made_by.item() != ctx.kernels:
+        raise RuntimeError(
+            f"activation checkpointing recomputed {op} on another backend; put `with "
+            "nlm.backend(...)` inside the checkpointed function, or around backward too"
+        )
+    return tensors
 
 
 def graph_is_spent() -> bool:

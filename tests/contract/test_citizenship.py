@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nlm
 from nlm.reference import exact
+from tests.conftest import ROUTES, Route
 from tests.contract.checks import (
     assert_same_bits,
     check,
@@ -174,6 +175,36 @@ def test_activation_checkpointing(op, route, reentrant):
     compare(op, tensors, outputs_of(output) | gradients)
 
 
+@each(FUNCTIONS)
+@pytest.mark.parametrize("first, then", [("torch", "triton"), ("triton", "torch")])
+def test_recomputing_on_another_backend_is_refused(op, first, then):
+    """Square operands give the two backends the most chances to save the same shapes."""
+    pytest.importorskip("triton")
+    tensors = leaves(op.tensors(Route(True, ROUTES["kernels"][1]), size=(16, 16, 16)))
+
+    def function(*values):
+        return outputs_of(op.formula()(**dict(zip(tensors, values, strict=True))))["output"]
+
+    with nlm.backend(first):
+        output = checkpoint(function, *tensors.values(), use_reentrant=False)
+    # PyTorch's own check comes first, but sees only shapes.
+    refusal = "on another backend|different metadata|different number of tensors|more tensors"
+    with nlm.backend(then), pytest.raises(RuntimeError, match=refusal):
+        output.sum().backward()
+
+
+def batched(function, tensors):
+    output = function(**tensors)
+    upstream = torch.stack([upstream_for(output), torch.ones_like(output)])
+    return torch.autograd.grad(output, tensors["input"], upstream, is_grads_batched=True)
+
+
+def mapped_backward(function, tensors):
+    output = function(**tensors)
+    pull = torch.vmap(lambda upstream: torch.autograd.grad(output, tensors["input"], upstream))
+    return pull(upstream_for(output)[None])
+
+
 def penalty(function, tensors):
     output = function(**tensors)
     x = tensors["input"]
@@ -196,7 +227,9 @@ def tangent(function, tensors):
 
 
 @each(FUNCTIONS)
-@pytest.mark.parametrize("use", [penalty, functional_gradient, mapped, tangent])
+@pytest.mark.parametrize(
+    "use", [batched, mapped_backward, penalty, functional_gradient, mapped, tangent]
+)
 def test_higher_derivatives_and_transforms_are_right_or_refused(op, route, use):
     tensors = leaves(op.tensors(route))
 

@@ -1,11 +1,13 @@
 """Logits of any magnitude or offset, banned words, and NaNs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from nlm.reference import exact
-from tests.contract.checks import check, leaves, outputs_of, run
-from tests.contract.ops import HEADS, KLS, LOSSES, OPS, TOPK, each, each_dtype
+from tests.contract.checks import check, leaves, outputs_of, run, upstream_for
+from tests.contract.ops import GRU, HEADS, KL, KLS, LOSS, LOSSES, OPS, TOPK, each, each_dtype
 
 SIZE = (11, 24, 300)  # several vocabulary tiles
 EVERY_HEAD = HEADS | KLS | {"topk": TOPK}
@@ -147,3 +149,33 @@ def test_an_ignored_token_may_hold_anything(op, route, dtype, skip):
         tensors[name][3], tensors[name][13] = torch.nan, torch.inf
     results = check(op.given(skip_ignored=skip), route, tensors)
     assert all(result.isfinite().all() for result in results.values())
+
+
+CAPPED = {"loss-capped": LOSS.given(softcap=9.0), "kl-capped": KL.given(softcap=9.0)}
+# The reference multiplies padding by the weights, which nlm does not.
+UNPADDED = {"layers-gru": replace(GRU, marks=("resets",))}
+
+
+@each(OPS | CAPPED | UNPADDED)
+@pytest.mark.parametrize(
+    "dtype, poison", [(torch.float32, torch.nan), (torch.float16, torch.inf)], ids=["nan", "inf"]
+)
+def test_a_result_that_should_not_be_finite_is_not(op, route, dtype, poison):
+    """Or `GradScaler` would take the step. A GPU's minimum and maximum drop a NaN."""
+    clean, hidden = op.tensors(route, dtype, (3, 8, 19)), []
+
+    def poisoned(tensor):
+        tensor = tensor.clone()
+        tensor.view(-1)[0] = poison
+        return tensor
+
+    for bad in ("upstream", *(name for name in clean if clean[name].is_floating_point())):
+        tensors = {name: poisoned(t) if name == bad else t for name, t in clean.items()}
+        upstream = (lambda out: poisoned(upstream_for(out))) if bad == "upstream" else upstream_for
+        with op.planning():
+            results = run(op.formula(), leaves(tensors), upstream)
+        wanted = run(op.formula(exact), leaves(tensors, dtype=torch.float64), upstream)
+        for name, result in results.items():
+            if result.isfinite().all() and not wanted[name].isfinite().all():
+                hidden.append(f"{name} hides a bad {bad}")
+    assert not hidden

@@ -1,5 +1,6 @@
 """Which backend runs."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -56,6 +57,36 @@ def test_the_setting_is_checked_and_restored(fallback):
     with pytest.raises(KeyError), nlm.backend("triton"):
         raise KeyError
     assert backends.describe(torch.device("cpu"), torch.float32) == "torch"
+
+
+@pytest.mark.parametrize("leaving", list(itertools.permutations(range(3))), ids=str)
+def test_blocks_may_end_in_any_order_as_those_of_threads_do(fallback, leaving):
+    def setting():
+        return backends.explain(torch.device("meta"), torch.float32)
+
+    before, names = setting(), dict(enumerate(["triton", "torch", "triton"]))
+    blocks = [nlm.backend(name) for name in names.values()]
+    for block in blocks:
+        block.__enter__()
+    for place in leaving:
+        assert setting().endswith(names[max(names)])
+        blocks[place].__exit__(None, None, None)
+        del names[place]
+    assert setting() == before
+
+
+def test_a_block_compiles_and_a_compiled_call_follows_the_setting(fallback):
+    def inside(x):
+        with nlm.backend("auto"):
+            return x + backends.takes_kernels(x, x.dtype)
+
+    def outside(x):
+        return x + backends.takes_kernels(x.to("meta"), x.dtype)
+
+    inside, outside = (torch.compile(f, backend="eager", fullgraph=True) for f in (inside, outside))
+    assert inside(torch.zeros(())) == outside(torch.zeros(())) == 0
+    with nlm.backend("triton"):
+        assert (inside(torch.zeros(())), outside(torch.zeros(()))) == (0, 1)
 
 
 def test_the_environment_alone_runs_the_kernels_on_a_cpu(kernels):

@@ -154,14 +154,17 @@ def test_any_budget_gives_the_same_result(size, budget, op):
     check(op.given(memory_budget=budget), route, op.tensors(route, size=size))
 
 
-def test_a_budget_too_small_is_refused_in_forward_and_says_what_would_do(fallback):
-    tensors = leaves(ops.LOSS.tensors(fallback, size=(300, 64, 5000)))
-    with pytest.raises(
-        ValueError, match="memory_budget is 1,000 bytes, and needs at least"
-    ) as error:
-        ops.LOSS.given(memory_budget=1000).formula()(**tensors)
+@ops.each(
+    {name: op for name, op in ops.FUNCTIONS.items() if ops.is_head(op)}
+    | {"topk-many": ops.TOPK.given(k=42), "several": ops.SEVERAL, "smooth": ops.SMOOTH}
+)
+@pytest.mark.parametrize("size", [(65, 64, 64), (9, 8, 1500)], ids=["square", "wide"])
+def test_a_budget_too_small_is_refused_in_forward_and_says_what_would_do(fallback, op, size):
+    tensors = leaves(op.tensors(fallback, size=size))
+    with pytest.raises(ValueError, match="memory_budget is 100 bytes, and needs at least") as error:
+        op.given(memory_budget=100).formula()(**tensors)
     needed = int(str(error.value).split("at least ")[1].split()[0].replace(",", ""))
-    check(ops.LOSS.given(memory_budget=needed), fallback, tensors)
+    check(op.given(memory_budget=needed), fallback, tensors)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from nlm.functional.head.dense_loss import dense_cross_entropy, is_dense
 from nlm.functional.head.logprobs import linear_logprobs
 from nlm.functional.head.loss_ops import cross_entropy_backward, cross_entropy_forward
 from nlm.functional.head.shards import Local, localise
-from nlm.functional.wiring import graph_is_spent, refuse_double_backward, spread, traced
+from nlm.functional.wiring import graph_is_spent, save_for_backward, saved_tensors, spread, traced
 
 
 class LossAndStats(NamedTuple):
@@ -122,14 +122,13 @@ class _CrossEntropy(torch.autograd.Function):
             target, class_weight, token_weight,
         )  # fmt: skip
         count = 3 if own[1] else 1
-        ctx.save_for_backward(x, weight, bias, *found[count:])
+        save_for_backward(ctx, shared[2], x, weight, bias, *found[count:])
         ctx.mark_non_differentiable(*found[1:count])
         return tuple(found[:count])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("linear_cross_entropy", WAY_OUT)
-        x, weight, bias, *saved = ctx.saved_tensors
+        x, weight, bias, *saved = saved_tensors(ctx, "linear_cross_entropy", WAY_OUT, upstream)
         gradients = cross_entropy_backward(
             x, weight, bias, *ctx.shared, *ctx.own, graph_is_spent(), upstream, saved
         )

@@ -12,10 +12,10 @@ from nlm.fallback.product import spans, wide
 from nlm.functional.checks import check_values
 from nlm.functional.head import arguments, sharded_decoding
 from nlm.functional.head.arguments import WAY_OUT, Settings, launchers
-from nlm.functional.head.logprobs import logprobs_backward, logprobs_forward
-from nlm.functional.head.plan import Needs, Work, forward_rows, work_of
+from nlm.functional.head.logprobs import logprobs_backward, logprobs_forward, logprobs_work
+from nlm.functional.head.plan import Needs, Work, check_budget, forward_rows, work_of
 from nlm.functional.head.shards import Local, localise
-from nlm.functional.wiring import opaque, refuse_double_backward, spread, traced
+from nlm.functional.wiring import opaque, save_for_backward, saved_tensors, spread, traced
 from nlm.kernels.head.operands import Draws, Head, aligned
 
 
@@ -146,14 +146,13 @@ class _TopK(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.shared = shared
         logprobs, indices = topk_forward(x, weight, bias, *shared, k)
-        ctx.save_for_backward(x, weight, bias, indices)
+        save_for_backward(ctx, shared[2], x, weight, bias, indices)
         ctx.mark_non_differentiable(indices)
         return logprobs, indices
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("linear_topk", WAY_OUT)
-        x, weight, bias, indices = ctx.saved_tensors
+        x, weight, bias, indices = saved_tensors(ctx, "linear_topk", WAY_OUT, upstream)
         head = (x, weight, bias, *ctx.shared)
         saved = logprobs_forward(*head, False, traced(), indices, -100)[4:]
         zeros = upstream.new_zeros(x.shape[0])
@@ -201,6 +200,8 @@ def topk_forward(
     )
     work = _work(head, kernels, budget, k, copies=1)
     work = work._replace(needs=work.needs._replace(per_token=16 + 3 * k))  # results, until joined
+    if budget is not None and any(wanted):
+        check_budget(work, logprobs_work(head, kernels, wanted, budget, k))
 
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
         scores = _empty_scores(work, rows)

@@ -10,7 +10,7 @@ from nlm.functional.checks import check_device, check_shape
 from nlm.functional.head import arguments
 from nlm.functional.head.arguments import REDUCTIONS, WAY_OUT, Settings
 from nlm.functional.head.kl_ops import kl_div_backward, kl_div_forward
-from nlm.functional.wiring import graph_is_spent, refuse_double_backward, spread, traced
+from nlm.functional.wiring import graph_is_spent, save_for_backward, saved_tensors, spread, traced
 
 MIXES = {"forward": 0.0, "reverse": 1.0, "jensen-shannon": 0.5}
 
@@ -96,13 +96,12 @@ class _Divergence(torch.autograd.Function):
         result, *saved = kl_div_forward(
             x, weight, bias, *shared, *teacher, *own, reduction, traced(), token_weight
         )
-        ctx.save_for_backward(x, weight, bias, *teacher, *saved)
+        save_for_backward(ctx, shared[2], x, weight, bias, *teacher, *saved)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("linear_kl_div", WAY_OUT)
-        saved = ctx.saved_tensors
+        saved = saved_tensors(ctx, "linear_kl_div", WAY_OUT, upstream)
         gradients = kl_div_backward(
             *saved[:3], *ctx.shared, *saved[3:6], *ctx.own, graph_is_spent(), upstream,
             list(saved[6:]),

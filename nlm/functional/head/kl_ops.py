@@ -37,6 +37,7 @@ from nlm.functional.head.plan import (
 )
 from nlm.functional.wiring import opaque
 from nlm.kernels.head.operands import Head, Rows, Side
+from nlm.kernels.runtime.events import listeners, tell
 
 
 def _work(
@@ -55,9 +56,11 @@ def _plan(work: Work, scalar: bool, held: int) -> tuple[Plan, bool]:
     plan = choose_plan(work, scalar, held)
     if plan is not Plan.KEEP:
         return plan, False
-    if scalar and work.kept_bytes() + held <= work.limit():
-        return Plan.CHUNKS, True
-    return Plan.RECOMPUTE, False
+    whole = bool(scalar and work.kept_bytes() + held <= work.limit())
+    plan = Plan.CHUNKS if whole else Plan.RECOMPUTE
+    if listeners:
+        tell(plan)
+    return plan, whole
 
 
 def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:

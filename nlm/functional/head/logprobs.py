@@ -13,7 +13,14 @@ from nlm.functional.head.gradients import gradients_like
 from nlm.functional.head.plan import Plan, Work, choose_plan, forward_rows, sweep_blocks, work_of
 from nlm.functional.head.scoring import empty_store, pull_back, score_all, scoring_needs, slope_at
 from nlm.functional.head.shards import Local, localise
-from nlm.functional.wiring import graph_is_spent, opaque, refuse_double_backward, spread, traced
+from nlm.functional.wiring import (
+    graph_is_spent,
+    opaque,
+    save_for_backward,
+    saved_tensors,
+    spread,
+    traced,
+)
 from nlm.kernels.head.operands import VANISHING, Extras, Head, Pull
 
 EXTRAS = Extras(log=True, statistics=True)
@@ -87,21 +94,22 @@ class _LogProbs(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.shared, ctx.skip = shared, skip
         found = logprobs_forward(x, weight, bias, *shared, skip, traced(), index, ignore_index)
-        ctx.save_for_backward(x, weight, bias, *found[4:])
+        save_for_backward(ctx, shared[2], x, weight, bias, *found[4:])
         ctx.mark_non_differentiable(found[3])
         return tuple(found[:4])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("linear_logprobs", WAY_OUT)
-        x, weight, bias, *saved = ctx.saved_tensors
+        x, weight, bias, *saved = saved_tensors(ctx, "linear_logprobs", WAY_OUT, *upstream)
         gradients = logprobs_backward(
             x, weight, bias, *ctx.shared, ctx.skip, graph_is_spent(), list(upstream[:3]), saved
         )
         return *spread(gradients, ctx.shared[3]), *[None] * 4
 
 
-def _work(head: Head, kernels: bool, wanted: list[bool], budget: int | None, K: int) -> Work:
+def logprobs_work(
+    head: Head, kernels: bool, wanted: list[bool], budget: int | None, K: int
+) -> Work:
     needs = scoring_needs(head, kernels, EXTRAS, K, smooth=False)
     return work_of(head, kernels, wanted, budget, needs)
 
@@ -109,7 +117,7 @@ def _work(head: Head, kernels: bool, wanted: list[bool], budget: int | None, K: 
 def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
     temperature, softcap, kernels, wanted, budget, skip, _, index, _ = rest
     N, K = index.shape
-    work = _work(Head(x, weight, bias, temperature, softcap), kernels, wanted, budget, K)
+    work = logprobs_work(Head(x, weight, bias, temperature, softcap), kernels, wanted, budget, K)
     work = selection.planned(work, selection.EVERY_TOKEN, skip, traced=True)
 
     def empty(*shape: int, dtype: torch.dtype = wide(x.dtype)) -> Tensor:  # noqa: B008
@@ -149,7 +157,7 @@ def logprobs_forward(
         Head(x, weight, bias, temperature, softcap, invariant=True, spare=budget is None),
         index.shape,
     )
-    work = _work(head, kernels, wanted, budget, K)
+    work = logprobs_work(head, kernels, wanted, budget, K)
     ids = selection.labels_of("index", index, ignore_index, work.V)
     named = ids >= 0
     # A token's first id is left out of its sums, and so keeps a log-probability close to 0.
@@ -223,7 +231,7 @@ def logprobs_backward(
     """
     order, ids, scores, (shift, others, total, log_total, entropy), *store = saved
     head = Head(x, weight, bias, temperature, softcap, invariant=True, spare=budget is None)
-    work, named = _work(head, kernels, wanted, budget, ids.shape[1]), ids >= 0
+    work, named = logprobs_work(head, kernels, wanted, budget, ids.shape[1]), ids >= 0
     g, to_entropy, to_sum = upstream[0].where(named, 0), *upstream[1:]
     live = named.any(1) & ((g != 0).any(1) | (to_entropy != 0) | (to_sum != 0))
     all_ids, same_id = g.sum(1), _summed_by_id(ids, g)

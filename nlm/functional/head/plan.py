@@ -229,7 +229,7 @@ def forward_rows(work: Work) -> int:
     row = max(work.forward_row(), 1)
     most = (work.limit() - work.fixed_bytes()) // row
     if most < 1:
-        raise _too_small(work)
+        raise _too_small(work, least_budget(work))
     return _even_rows(work, most, row)
 
 
@@ -244,16 +244,19 @@ def chunk_rows(work: Work, held: int) -> int:
 def sweep_blocks(work: Work) -> Blocks:
     """The blocks in which a backward pass makes the gradient of the logits."""
     limit = work.limit()
-    options = [
+    fitting = [blocks for blocks in _every_blocking(work) if _bytes(work, blocks) <= limit]
+    if not fitting:
+        raise _too_small(work, least_budget(work))
+    return min(fitting, key=lambda blocks: _modelled_time(work, blocks))
+
+
+def _every_blocking(work: Work) -> list[Blocks]:
+    return [
         Blocks(rows, columns, together)
         for together in (True, False)
         for rows in _cuts(work.N, 128) + [rows for rows in (32, 8, 1) if rows < work.N]
         for columns in _cuts(work.V, ROW_ALIGNMENT)
     ]
-    fitting = [blocks for blocks in options if _bytes(work, blocks) <= limit]
-    if not fitting:
-        raise _too_small(work, min(_bytes(work, blocks) for blocks in options))
-    return min(fitting, key=lambda blocks: _modelled_time(work, blocks))
 
 
 def _cuts(size: int, step: int) -> list[int]:
@@ -279,8 +282,21 @@ def _modelled_time(work: Work, blocks: Blocks) -> float:
     return (1 if blocks.together else 2) * (1 + launches) + sums + 0.25 * oversize
 
 
-def _too_small(work: Work, backward: int = 0) -> ValueError:
-    needed = max(backward, work.fixed_bytes() + work.forward_row())
+@functools.lru_cache(maxsize=256)
+def least_budget(work: Work) -> int:
+    """For forward and, if a gradient is wanted, for backward."""
+    sweeps = [_bytes(work, blocks) for blocks in _every_blocking(work)] if any(work.wanted) else [0]
+    return max(work.fixed_bytes() + work.forward_row(), min(sweeps))
+
+
+def check_budget(work: Work, *later: Work) -> None:
+    """Refuse now a budget that is too small for this pass or a later one."""
+    needed = max(map(least_budget, (work, *later)))
+    if work.limit() < needed:
+        raise _too_small(work, needed)
+
+
+def _too_small(work: Work, needed: int) -> ValueError:
     return ValueError(
         f"memory_budget is {work.limit():,} bytes, and needs at least {needed:,} for "
         f"{work.N:,} tokens, {work.D:,} features and {work.V:,} words"

@@ -9,7 +9,7 @@ from nlm.fallback.product import product, spans, wide
 from nlm.functional.head.arguments import WAY_OUT, Settings, launchers, operands, settings
 from nlm.functional.head.gradients import block_maker, gradients_like, take_gradients
 from nlm.functional.head.plan import Needs, Work, forward_rows, sweep_blocks, work_of
-from nlm.functional.wiring import opaque, refuse_double_backward, spread
+from nlm.functional.wiring import opaque, save_for_backward, saved_tensors, spread
 from nlm.kernels.head.operands import Head
 
 
@@ -76,13 +76,13 @@ class _Softmax(torch.autograd.Function):
     ) -> Tensor:
         ctx.shared, ctx.log = shared, log
         output = softmax_forward(x, weight, bias, *shared, log)
-        ctx.save_for_backward(x, weight, bias, output)
+        save_for_backward(ctx, shared[2], x, weight, bias, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("linear_log_softmax" if ctx.log else "linear_softmax", WAY_OUT)
-        x, weight, bias, output = ctx.saved_tensors
+        name = "linear_log_softmax" if ctx.log else "linear_softmax"
+        x, weight, bias, output = saved_tensors(ctx, name, WAY_OUT, upstream)
         gradients = softmax_backward(x, weight, bias, *ctx.shared, ctx.log, output, upstream)
         return *spread(gradients, ctx.shared[3]), None, None
 

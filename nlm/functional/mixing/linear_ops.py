@@ -13,8 +13,9 @@ from nlm.functional.recurrent.arguments import WAY_OUT
 from nlm.functional.wiring import (
     graph_is_spent,
     opaque,
-    refuse_double_backward,
     refuse_transforms,
+    save_for_backward,
+    saved_tensors,
     spread,
     wants_gradient,
 )
@@ -124,13 +125,13 @@ class _Activated(torch.autograd.Function):
         activation: str,
     ) -> Tensor:
         y, z = activated_forward(x, weight, bias, ids, activation, True)
-        ctx.save_for_backward(x, weight, bias, ids, z)
-        ctx.activation = activation
+        save_for_backward(ctx, True, x, weight, bias, ids, z)
+        ctx.activation, ctx.op = activation, _name(ids)
         return y
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
-        refuse_double_backward(_name(saved[3]), WAY_OUT)
+        saved = saved_tensors(ctx, ctx.op, WAY_OUT, upstream)
+        wanted = list(ctx.needs_input_grad[:3])
         gradients = activated_backward(*saved, upstream, ctx.activation, graph_is_spent(), wanted)
         return *spread(gradients, wanted), None, None

@@ -13,8 +13,9 @@ from nlm.functional.checks import FLOATS, check_device, check_shape, check_tenso
 from nlm.functional.recurrent.arguments import check_resets
 from nlm.functional.wiring import (
     opaque,
-    refuse_double_backward,
     refuse_transforms,
+    save_for_backward,
+    saved_tensors,
     spread,
     wants_gradient,
 )
@@ -146,13 +147,12 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: bool, *operands: Any) -> tuple[Tensor, Tensor]:
         y, final, kept = scan_forward(operands[0], list(operands[1:]), kernels, True)
-        ctx.save_for_backward(kept, *operands)
-        ctx.kernels = kernels
+        save_for_backward(ctx, kernels, kept, *operands)
         return y, final
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("selective_scan", WAY_OUT)
-        (kept, x, *rest), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[1:])
+        kept, x, *rest = saved_tensors(ctx, "selective_scan", WAY_OUT, dy, d_final)
+        wanted = list(ctx.needs_input_grad[1:])
         gradients = scan_backward(x, rest, kept, dy, d_final, ctx.kernels, wanted)
         return None, *spread(gradients, wanted)

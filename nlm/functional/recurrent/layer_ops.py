@@ -15,8 +15,9 @@ from nlm.functional.recurrent.arguments import WAY_OUT
 from nlm.functional.wiring import (
     graph_is_spent,
     opaque,
-    refuse_double_backward,
     refuse_transforms,
+    save_for_backward,
+    saved_tensors,
     spread,
     wants_gradient,
 )
@@ -126,15 +127,14 @@ class _Layer(torch.autograd.Function):
             tensors[0], list(tensors[1:]), cell, batch_first, cells, backend, True
         )
         count = 2 + (tensors[2] is not None) + cells
-        ctx.save_for_backward(*tensors, *results[count:])
+        save_for_backward(ctx, backend != "torch", *tensors, *results[count:])
         ctx.settings = (cell, batch_first, backend)
         return tuple(results[:count])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward(NAME, WAY_OUT)
         wanted = list(ctx.needs_input_grad[4:])
-        x, *kept = ctx.saved_tensors
+        x, *kept = saved_tensors(ctx, NAME, WAY_OUT, *upstream)
         rest, saved = kept[: len(wanted) - 1], kept[len(wanted) - 1 :]
         gradients = recurrent_layer_backward(
             x, rest, saved, list(upstream), *ctx.settings, graph_is_spent(), wanted

@@ -8,8 +8,9 @@ from torch import Tensor
 from nlm.functional.recurrent.arguments import WAY_OUT
 from nlm.functional.wiring import (
     opaque,
-    refuse_double_backward,
     refuse_transforms,
+    save_for_backward,
+    saved_tensors,
     spread,
     wants_gradient,
 )
@@ -82,14 +83,13 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cell: str, dtype: torch.dtype, *operands: Any) -> tuple[Tensor, ...]:
         *state, z = recurrent_step(operands[0], list(operands[1:]), cell, dtype, True)
-        ctx.save_for_backward(z, *operands)
+        save_for_backward(ctx, True, z, *operands)
         ctx.cell = cell
         return tuple(state)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward(_name(ctx.cell), WAY_OUT)
-        z, *operands = ctx.saved_tensors
+        z, *operands = saved_tensors(ctx, _name(ctx.cell), WAY_OUT, *upstream)
         wanted = list(ctx.needs_input_grad[2:])
         gradients = recurrent_step_backward(z, list(upstream), operands, ctx.cell, wanted)
         return None, None, *spread(gradients, wanted)
