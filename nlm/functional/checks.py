@@ -12,36 +12,45 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
-class ShapeError(ValueError, RuntimeError):
-    """torch.nn raises either for a wrong shape, and code written for it may catch that."""
+class ArgumentError(ValueError, RuntimeError):
+    """PyTorch raises either for a wrong shape, device or value, and code may catch that."""
+
+
+class ArgumentTypeError(TypeError, ArgumentError):
+    """It raises any of the three for a wrong dtype or type."""
 
 
 def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}, and must be a tensor")
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}, and must be a tensor")
     # A DTensor's data pointer is 0, so a kernel would read nowhere.
     if type(value).__name__ == "DTensor":
-        raise TypeError(
+        raise ArgumentTypeError(
             f"{name} is a DTensor, and must be a plain tensor such as its full_tensor(). Only the "
             "loss, log-probabilities, top-k and sampling take a linear_weight sharded by rows"
         )
     return value
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name} is {value!r}, and must be True or False")
+
+
 def check_shape(name: str, value: Tensor, shape: tuple[int, ...], because: str) -> None:
     if value.shape != shape:
-        raise ShapeError(
+        raise ArgumentError(
             f"{name} has shape {tuple(value.shape)}, and needs {tuple(shape)} to match {because}"
         )
 
 
 def check_device(name: str, value: Tensor, device: torch.device) -> None:
     if value.device != device:
-        raise ValueError(f"{name} is on {value.device}, and must be on {device} like input")
+        raise ArgumentError(f"{name} is on {value.device}, and must be on {device} like input")
 
 
 def check_values(
-    name: str, values: Tensor, valid: Tensor, needs: str, error: type[Exception] = ValueError
+    name: str, values: Tensor, valid: Tensor, needs: str, error: type[Exception] = ArgumentError
 ) -> None:
     """Raise unless every value is `valid`. A CUDA device asserts, which needs no wait."""
     if values.is_cuda:
@@ -60,7 +69,7 @@ def common_dtype(names: tuple[str, ...], tensors: tuple[Tensor | None, ...]) -> 
         check_tensor(names[0], input)
     dtype, device = input.dtype, input.device
     if dtype not in FLOATS:
-        raise TypeError(f"{names[0]} has dtype {dtype}, and needs one of {FLOATS}")
+        raise ArgumentTypeError(f"{names[0]} has dtype {dtype}, and needs one of {FLOATS}")
     cast = None if dtype is torch.float64 else autocast_dtype(input)
     for name, value in zip(names[1:], tensors[1:], strict=True):
         # A small step takes tens of microseconds, so the usual case is settled without a call.
@@ -71,5 +80,7 @@ def common_dtype(names: tuple[str, ...], tensors: tuple[Tensor | None, ...]) -> 
         tensor = check_tensor(name, value)
         check_device(name, tensor, device)
         if tensor.dtype not in ((dtype,) if cast is None else FLOATS[:3]):
-            raise TypeError(f"{name} has dtype {tensor.dtype}, and needs {dtype} like {names[0]}")
+            raise ArgumentTypeError(
+                f"{name} has dtype {tensor.dtype}, and needs {dtype} like {names[0]}"
+            )
     return dtype if cast is None else cast

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from nlm import functional as F
-from nlm.functional.checks import check_shape, check_tensor
+from nlm.functional.checks import ArgumentError, check_shape, check_tensor
 from nlm.functional.head.arguments import check_ids, integer, number
+from nlm.functional.recurrent.arguments import check_resets
 from nlm.layers.head import OutputLayer
 
 
@@ -39,7 +40,8 @@ class MultiTokenHead(OutputLayer):
     (..., T) and the embeddings of its input tokens (..., T, D). At position t, depth k joins the
     state of depth k - 1 with the embedding at t + k, passes them through a projection and
     `blocks[k - 1]`, and predicts `target[t + k]`. A block maps (..., T, D) to the same, and must be
-    causal. Without `blocks` there is only the projection.
+    causal. Without `blocks` there is only the projection. `resets`, booleans (..., T), marks the
+    first input token of each packed document, and no depth then predicts across one.
 
     The result is the next token's mean loss plus `extra_weight` times the mean of the other
     depths' losses, from one fused call. `per_depth=True` gives the depth + 1 mean losses instead.
@@ -73,7 +75,7 @@ class MultiTokenHead(OutputLayer):
         )  # fmt: skip
         number("depth", integer("depth", depth), 0)
         if blocks is not None and len(blocks) != depth:
-            raise ValueError(f"blocks has {len(blocks)} modules, and needs {depth}, one a depth")
+            raise ArgumentError(f"blocks has {len(blocks)} modules, and needs {depth}, one a depth")
         self.extra_weight = number("extra_weight", extra_weight, 0)
         self.depths = nn.ModuleList(
             _Depth(in_features, block, device, dtype)
@@ -86,6 +88,7 @@ class MultiTokenHead(OutputLayer):
         target: Tensor | None = None,
         embeddings: Tensor | None = None,
         *,
+        resets: Tensor | None = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
@@ -96,7 +99,7 @@ class MultiTokenHead(OutputLayer):
         head = self.head_options(temperature)
         if target is None:
             return F.linear_softmax(input, self.weight, **head)
-        inputs, targets = self._every_depth(input, target, embeddings, ignore_index)
+        inputs, targets = self._every_depth(input, target, embeddings, resets, ignore_index)
         counts = (targets != ignore_index).flatten(1).sum(1).clamp(min=1)
         shares = 1 / counts.to(torch.promote_types(input.dtype, torch.float32))
         if not per_depth:
@@ -117,21 +120,35 @@ class MultiTokenHead(OutputLayer):
         return loss.flatten(1).sum(1) if per_depth else loss
 
     def _every_depth(
-        self, hidden: Tensor, target: Tensor, embeddings: Tensor | None, ignore_index: int
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        embeddings: Tensor | None,
+        resets: Tensor | None,
+        ignore_index: int,
     ) -> tuple[Tensor, Tensor]:
         """Every depth keeps the length T, with an ignored tail, so that blocks see one shape."""
         if check_tensor("input", hidden).dim() < 2 or hidden.shape[-1] != self.in_features:
-            raise ValueError(
+            raise ArgumentError(
                 f"input has shape {tuple(hidden.shape)}, and needs (..., T, {self.in_features})"
             )
         check_ids("target", target, hidden)
         check_shape("target", target, hidden.shape[:-1], "input without its last axis")
-        inputs, targets = [hidden], [target.long()]
+        if resets is not None:
+            check_resets(resets, hidden)
+
+        def within_document(ids: Tensor) -> Tensor:
+            """A document's last token predicts nothing, and so hands no target to those before."""
+            if resets is None:
+                return ids
+            return ids.masked_fill(pad(resets, (0, 1))[..., 1:], ignore_index)
+
+        inputs, targets = [hidden], [within_document(target.long())]
         for depth in self.depths:
             embeddings = check_tensor("embeddings", embeddings)
             check_shape("embeddings", embeddings, inputs[0].shape, "input")
             embeddings = pad(embeddings, (0, 0, 0, 1))[..., 1:, :]
             hidden, normalised = depth(hidden.to(inputs[0].dtype), embeddings)
             inputs.append(normalised)
-            targets.append(pad(targets[-1], (0, 1), value=ignore_index)[..., 1:])
+            targets.append(within_document(pad(targets[-1], (0, 1), value=ignore_index)[..., 1:]))
         return torch.stack(inputs), torch.stack(targets)

@@ -2,12 +2,14 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from nlm.functional.checks import ArgumentError, check_flag
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
 from nlm.functional.recurrent.steps import check_nonlinearity
@@ -15,12 +17,22 @@ from nlm.functional.wiring import ranged
 from nlm.kernels.recurrent.operands import CELLS
 
 MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU", "gru": "GRU", "lstm": "LSTM"}
+Lengths = Tensor | Sequence[int] | None
 
 
 def _rate(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} is {value!r}, and must be a number from 0 to 1")
+        raise ArgumentError(f"{name} is {value!r}, and must be a number from 0 to 1")
     return float(value)
+
+
+def initialise(name: str, parameter: Tensor, H: int) -> None:
+    """As torch.nn does, but that normalisation starts as the identity."""
+    if name.startswith(("gain_", "shift_")):
+        nn.init.constant_(parameter, float(name.startswith("gain_")))
+    else:
+        bound = 1 / math.sqrt(H) if H else 0
+        nn.init.uniform_(parameter, -bound, bound)
 
 
 class Recurrent(nn.RNNBase):
@@ -35,8 +47,7 @@ class Recurrent(nn.RNNBase):
         weight_dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(layer_norm, bool):
-            raise TypeError(f"layer_norm is {layer_norm!r}, and must be True or False")
+        check_flag("layer_norm", layer_norm)
         if CELLS[cell].memory and isinstance(zoneout, tuple | list) and len(zoneout) == 2:
             zoneout = (_rate("zoneout[0]", zoneout[0]), _rate("zoneout[1]", zoneout[1]))
         else:
@@ -52,18 +63,11 @@ class Recurrent(nn.RNNBase):
                 setattr(
                     self, name, nn.Parameter(self.get_parameter("weight_ih_l0").new_empty(shape))
                 )
-                self._initialise(name, getattr(self, name))
-
-    def _initialise(self, name: str, parameter: Tensor) -> None:
-        if name.startswith(("gain_", "shift_")):
-            nn.init.constant_(parameter, float(name.startswith("gain_")))
-        else:
-            bound = 1 / math.sqrt(self.hidden_size)
-            nn.init.uniform_(parameter, -bound, bound)
+                initialise(name, getattr(self, name), self.hidden_size)
 
     def reset_parameters(self) -> None:
         for name, parameter in self.named_parameters():
-            self._initialise(name, parameter)
+            initialise(name, parameter, self.hidden_size)
 
     def flatten_parameters(self) -> None:
         """Pack the weights for cuDNN, which only the fallback calls."""
@@ -87,7 +91,7 @@ class Recurrent(nn.RNNBase):
         )  # fmt: skip
 
     def _run(
-        self, input: Any, hx: Any, lengths: Tensor | None, resets: Tensor | None, cells: bool
+        self, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None, cells: bool
     ) -> Any:
         stack = self._stack()
         sequences = read_sequences(input, self.input_size, self.batch_first, lengths, resets)
@@ -99,7 +103,7 @@ class Recurrent(nn.RNNBase):
         self,
         input: Tensor | PackedSequence,
         hx: Any = None,
-        lengths: Tensor | None = None,
+        lengths: Lengths = None,
         resets: Tensor | None = None,
     ) -> Any:
         return self._run(input, hx, lengths, resets, False)
@@ -181,14 +185,19 @@ class LSTM(Recurrent):
     `layer(input, (h, c))` takes (T, B, D) and two of (layers · directions, B, H). It gives the
     output, (T, B, directions · H), and the final (h, c). c may be float32 in a 16-bit layer.
 
-    `lengths`, integers (B,), end rows early. `resets`, booleans (T, B), zero a row's state before a
+    `lengths`, B integers, end rows early. `resets`, booleans (T, B), zero a row's state before a
     step. `return_cells` adds a third result: every c, as (layers, T, B, directions · H).
 
     >>> lstm, x = LSTM(8, 32, layer_norm=True), torch.randn(10, 2, 8)
-    >>> output, (h, c) = lstm(x, lengths=torch.tensor([3, 10]))
+    >>> output, (h, c) = lstm(x, lengths=[3, 10])
     >>> torch.equal(h[0, 0], output[2, 0]), output[3:, 0].any()
     (True, tensor(False))
     """
+
+    # Code that wraps an LSTM calls these, and nn.RNNBase's take no pair of states.
+    get_expected_cell_size = nn.LSTM.get_expected_cell_size
+    check_forward_args = nn.LSTM.check_forward_args  # type: ignore[assignment]
+    permute_hidden = nn.LSTM.permute_hidden  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -217,7 +226,7 @@ class LSTM(Recurrent):
         self,
         input: Tensor | PackedSequence,
         hx: tuple[Tensor, Tensor] | None = None,
-        lengths: Tensor | None = None,
+        lengths: Lengths = None,
         resets: Tensor | None = None,
         *,
         return_cells: bool = False,

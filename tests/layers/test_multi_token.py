@@ -55,6 +55,24 @@ def test_every_depth_goes_through_one_fused_loss(route, smoothing):
     torch.testing.assert_close(head(*inputs, label_smoothing=smoothing, per_depth=True), losses)
 
 
+def test_packed_documents_are_each_predicted_alone(fallback):
+    head, embedding = nlm.MultiTokenHead(8, 30, depth=2), nn.Embedding(30, 8)
+    documents = [torch.randint(30, (length,)) for length in (5, 1, 2, 6)]
+
+    def losses(ids, **marks):
+        return head(
+            embedding(ids[:-1]).sin(), ids[1:], embedding(ids[:-1]), per_depth=True, **marks
+        )
+
+    counts = torch.tensor([[max(len(ids) - 1 - k, 0) for k in range(3)] for ids in documents])
+    alone = (torch.stack([losses(ids) for ids in documents]) * counts).sum(0) / counts.sum(0)
+    resets = torch.cat([torch.arange(len(ids)) == 0 for ids in documents])[:-1]
+    torch.testing.assert_close(losses(torch.cat(documents), resets=resets), alone)
+    assert not torch.isclose(losses(torch.cat(documents)), alone).any()
+    with pytest.raises(ValueError, match=r"resets has shape \(12,\), and needs \(13,\)"):
+        losses(torch.cat(documents), resets=resets[1:])
+
+
 def test_a_sequence_shorter_than_the_depth(fallback):
     head, *inputs = make("cpu", T=2, depth=3)
     losses = head(*inputs, per_depth=True)

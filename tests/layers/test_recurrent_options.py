@@ -160,3 +160,40 @@ def test_normalised_layers_ignore_the_scale_of_their_weights(route, kind):
     added = set(layer.state_dict()) - set(getattr(torch.nn, kind)(D, H).state_dict())
     cell = {"gain_cell_l0", "shift_cell_l0"} if kind == "LSTM" else set()
     assert added == {"gain_ih_l0", "gain_hh_l0"} | cell
+
+
+def test_lengths_may_be_a_list(route):
+    gru, x = nlm.GRU(4, 5, device=route.device), torch.randn(3, 2, 4, device=route.device)
+    wanted = gru(x, lengths=torch.tensor([1, 3], device=route.device))
+    torch.testing.assert_close(gru(x, lengths=[1, 3]), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name, bias", [("RNN", False), ("GRU", True), ("LSTM", True)])
+@pytest.mark.parametrize("batch", [(), (3,)], ids=["unbatched", "batched"])
+def test_a_normalised_cell_steps_as_the_layer_walks(route, name, bias, batch):
+    layer, cell = (
+        getattr(nlm, kind)(4, 5, bias=bias, layer_norm=True, device=route.device)
+        for kind in (name, f"{name}Cell")
+    )
+    cell.reset_parameters()
+    assert cell.gain_hh.eq(1).all() and repr(cell).endswith("layer_norm=True)")
+    with torch.no_grad():
+        for parameter in layer.parameters():
+            parameter += torch.randn_like(parameter) / 8
+    cell.load_state_dict({n.removesuffix("_l0"): t for n, t in layer.state_dict().items()})
+    x = torch.randn(3, *batch, 4, device=route.device)
+    resets = (torch.arange(x[..., 0].numel(), device=route.device) % 4 == 1).view(x.shape[:-1])
+    state = None
+    for token, reset in zip(x, resets, strict=True):
+        state = cell(token, state, reset)
+    assert ("nlm_walk" in route.launched) == route.kernels
+    found = [
+        (h, *torch.autograd.grad(h.sin().sum(), list(module.parameters())))
+        for h, module in (
+            (state[0] if name == "LSTM" else state, cell),
+            (layer(x, resets=resets)[0][-1], layer),
+        )
+    ]
+    torch.testing.assert_close(*found)
+    with pytest.raises(ValueError, match=r"hx.* has shape \(2, 5\), and needs"):
+        cell(x[0], torch.ones((2, 2, 5) if name == "LSTM" else (2, 5), device=route.device))

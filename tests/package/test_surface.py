@@ -21,7 +21,7 @@ HEAD = f"linear_bias=None, {LAST}"
 MADE = "bias=True, device=None, dtype=None"
 LAYER = f"in_features, vocab_size, {MADE}"
 STEP = "input, hx, weight_ih, weight_hh, bias_ih=None, bias_hh=None, *"
-CELL = "(input_size, hidden_size, bias=True, device=None, dtype=None)"
+CELL = "(input_size, hidden_size, bias=True, device=None, dtype=None, *, layer_norm=False)"
 SIZES = "input_size, hidden_size, num_layers=1"
 STACK = "bias=True, batch_first=False, dropout=0.0, bidirectional=False"
 OPTIONS = "device=None, dtype=None, *, layer_norm=False, zoneout=0.0, weight_dropout=0.0"
@@ -34,9 +34,11 @@ SIGNATURES = {
     "return_stats=False, temperature=1.0)",
     "MultiTokenHead": f"({LAYER}, *, depth=1, blocks=None, extra_weight=0.3, softcap=None, "
     "memory_budget=None)",
-    "MultiTokenHead.forward": "(self, input, target=None, embeddings=None, *, ignore_index=-100, "
-    "label_smoothing=0.0, z_loss=0.0, skip_ignored=True, per_depth=False, temperature=1.0)",
-    "RNNCell": "(input_size, hidden_size, bias=True, nonlinearity='tanh', device=None, dtype=None)",
+    "MultiTokenHead.forward": "(self, input, target=None, embeddings=None, *, resets=None, "
+    "ignore_index=-100, label_smoothing=0.0, z_loss=0.0, skip_ignored=True, per_depth=False, "
+    "temperature=1.0)",
+    "RNNCell": "(input_size, hidden_size, bias=True, nonlinearity='tanh', device=None, dtype=None, "
+    "*, layer_norm=False)",
     "RNNCell.forward": "(self, input, hx=None, resets=None)",
     "GRUCell": CELL,
     "GRUCell.forward": "(self, input, hx=None, resets=None)",

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from nlm.fallback.head import launchers as fallback
 from nlm.functional.backends import takes_kernels
-from nlm.functional.checks import check_device, check_shape, check_tensor, common_dtype
+from nlm.functional.checks import (
+    ArgumentError,
+    ArgumentTypeError,
+    check_device,
+    check_shape,
+    check_tensor,
+    common_dtype,
+)
 from nlm.functional.wiring import refuse_transforms, wants_gradient
 
 WAY_OUT = "write that part with torch.nn.functional, as softmax or cross_entropy of linear"
@@ -37,7 +44,7 @@ def budget_in_bytes(memory_budget: int | float | str | None) -> int | None:
     elif isinstance(memory_budget, int | float) and not isinstance(memory_budget, bool):
         size = memory_budget
     if not 1 <= size < 2**63:
-        raise ValueError(
+        raise ArgumentError(
             f"memory_budget is {memory_budget!r}, and must be a positive number of bytes or a "
             'size such as "512MiB"'
         )
@@ -46,7 +53,7 @@ def budget_in_bytes(memory_budget: int | float | str | None) -> int | None:
 
 def _real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | Real):
-        raise TypeError(f"{name} is a {type(value).__name__}, and must be a number")
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}, and must be a number")
     return float(value)
 
 
@@ -55,14 +62,14 @@ def number(name: str, value: Any, least: float, most: float = math.inf) -> float
     real = _real(name, value)
     if not (least <= real <= most and real < math.inf):
         needs = f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
-        raise ValueError(f"{name} is {value}, and must be {needs}")
+        raise ArgumentError(f"{name} is {value}, and must be {needs}")
     return real
 
 
 def positive(name: str, value: Any) -> float:
     real = _real(name, value)
     if not 0 < real < math.inf:
-        raise ValueError(f"{name} is {value}, and must be positive and finite")
+        raise ArgumentError(f"{name} is {value}, and must be positive and finite")
     return real
 
 
@@ -72,20 +79,22 @@ def cap_of(softcap: float | None, name: str = "softcap") -> float | None:
 
 def integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int | Integral):
-        raise TypeError(f"{name} is {value!r}, and must be an integer")
+        raise ArgumentTypeError(f"{name} is {value!r}, and must be an integer")
     return int(value)
 
 
 def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
     if value not in choices:
-        raise ValueError(f"{name} is {value!r}, and must be one of {choices}")
+        raise ArgumentError(f"{name} is {value!r}, and must be one of {choices}")
     return value
 
 
 def check_ids(name: str, ids: Tensor, input: Tensor) -> None:
     check_device(name, check_tensor(name, ids), input.device)
     if ids.dtype not in INTEGERS:
-        raise TypeError(f"{name} has dtype {ids.dtype}, and needs integer ids, such as int64")
+        raise ArgumentTypeError(
+            f"{name} has dtype {ids.dtype}, and needs integer ids, such as int64"
+        )
 
 
 def constant(
@@ -97,9 +106,9 @@ def constant(
     check_device(name, check_tensor(name, values), input.device)
     check_shape(name, values, shape, because)
     if values.is_complex():
-        raise TypeError(f"{name} has dtype {values.dtype}, and needs real numbers")
+        raise ArgumentTypeError(f"{name} has dtype {values.dtype}, and needs real numbers")
     if wants_gradient(values):
-        raise ValueError(f"{name} requires a gradient, and gets none here; detach it")
+        raise ArgumentError(f"{name} requires a gradient, and gets none here; detach it")
     return values.reshape(-1)
 
 
@@ -114,10 +123,10 @@ def operands(
     refuse_transforms(op, WAY_OUT)
     dtype = common_dtype(names, (input, linear_weight, linear_bias))
     if input.dim() == 0:
-        raise ValueError(f"{names[0]} has shape (), and needs (..., D)")
+        raise ArgumentError(f"{names[0]} has shape (), and needs (..., D)")
     D = input.shape[-1]
     if linear_weight.dim() != 2 or linear_weight.shape[1] != D:
-        raise ValueError(
+        raise ArgumentError(
             f"{names[1]} has shape {tuple(linear_weight.shape)}, "
             f"and needs (V, {D}) to match {names[0]}"
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from nlm.fallback.head.decoding import FEW_TOKENS
 from nlm.fallback.head.scores import TILE
 from nlm.fallback.product import spans, wide
-from nlm.functional.checks import check_values
+from nlm.functional.checks import ArgumentError, ArgumentTypeError, check_values
 from nlm.functional.head import arguments, sharded_decoding
 from nlm.functional.head.arguments import WAY_OUT, Settings, launchers
 from nlm.functional.head.logprobs import logprobs_backward, logprobs_forward, logprobs_work
@@ -92,7 +92,9 @@ def linear_sample(
     x, weight, bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
     (N, _), V, shape = x.shape, shard.V if shard else weight.shape[0], input.shape[:-1]
     if V == 0:
-        raise ValueError(f"linear_weight has shape {tuple(weight.shape)}, and needs a word to draw")
+        raise ArgumentError(
+            f"linear_weight has shape {tuple(weight.shape)}, and needs a word to draw"
+        )
     top_k = None if top_k is None else _count("top_k", top_k, 1, V)
     top_p = None if top_p is None else arguments.number("top_p", top_p, 0, 1)
     min_p = None if min_p is None else arguments.number("min_p", min_p, 0, 1)
@@ -125,15 +127,17 @@ def linear_sample(
 
 def _check_generator(generator: object, x: Tensor) -> None:
     if not isinstance(generator, torch.Generator):
-        raise TypeError(f"generator is a {type(generator).__name__}, and must be a torch.Generator")
+        raise ArgumentTypeError(
+            f"generator is a {type(generator).__name__}, and must be a torch.Generator"
+        )
     if generator.device.type != x.device.type and not x.is_meta:
-        raise ValueError(f"generator is on {generator.device}, and needs {x.device} like input")
+        raise ArgumentError(f"generator is on {generator.device}, and needs {x.device} like input")
 
 
 def _count(name: str, value: int, least: int, V: int) -> int:
     value = arguments.integer(name, value)
     if not least <= value <= V:
-        raise ValueError(f"{name} is {value}, and must be from {least} to the vocabulary's {V}")
+        raise ArgumentError(f"{name} is {value}, and must be from {least} to the vocabulary's {V}")
     return value
 
 

@@ -11,7 +11,14 @@ from torch.nn.functional import cross_entropy, linear
 
 from nlm.fallback.product import wide
 from nlm.functional.backends import refuse_under_triton
-from nlm.functional.checks import check_device, check_shape, check_tensor, common_dtype
+from nlm.functional.checks import (
+    ArgumentError,
+    ArgumentTypeError,
+    check_device,
+    check_shape,
+    check_tensor,
+    common_dtype,
+)
 from nlm.functional.head import arguments
 from nlm.functional.head.loss_terms import Shares
 
@@ -31,7 +38,7 @@ def _checked(
     common_dtype(("input", "linear_weight", "linear_bias"), (input, linear_weight, linear_bias))
     check_device("target", check_tensor("target", target), input.device)
     if input.dim() == 0 or linear_weight.dim() < 2 or linear_weight.shape[-1] != input.shape[-1]:
-        raise ValueError(
+        raise ArgumentError(
             f"linear_weight has shape {tuple(linear_weight.shape)}, and needs (V, ..., D) for an "
             f"input of (..., D); input has {tuple(input.shape)}"
         )
@@ -43,7 +50,7 @@ def _checked(
         ids = (*input.shape[:-1], *linear_weight.shape[1:-1])
         check_shape("target", target, ids, f"a linear_weight of {tuple(linear_weight.shape)}")
     elif target.shape != shape:
-        raise TypeError(
+        raise ArgumentTypeError(
             f"target has dtype {target.dtype}, and needs integer ids, or the logits' shape {shape} "
             "to hold probabilities"
         )
@@ -73,12 +80,12 @@ def dense_cross_entropy(
     weights = arguments.constant("token_weight", token_weight, tokens, "the tokens", input)
     temperature, softcap = arguments.positive("temperature", temperature), arguments.cap_of(softcap)
     if soft and ignore_index is not None:
-        raise ValueError(f"ignore_index is {ignore_index}, and must be None with probabilities")
+        raise ArgumentError(f"ignore_index is {ignore_index}, and must be None with probabilities")
     what = "probability targets" if soft else "a linear_weight of more than two axes"
     budget, dtype = arguments.budget_in_bytes(memory_budget), wide(input.dtype)
     needed = COPIES * dtype.itemsize * math.prod(shape)
     if budget is not None and budget < needed:
-        raise ValueError(
+        raise ArgumentError(
             f"memory_budget is {budget:,} bytes, and needs at least {needed:,} for the logits that "
             f"are built for {what}"
         )

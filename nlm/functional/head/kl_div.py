@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nlm.fallback.product import wide
-from nlm.functional.checks import check_device, check_shape
+from nlm.functional.checks import ArgumentError, ArgumentTypeError, check_device, check_shape
 from nlm.functional.head import arguments
 from nlm.functional.head.arguments import REDUCTIONS, WAY_OUT, Settings
 from nlm.functional.head.kl_ops import kl_div_backward, kl_div_forward
@@ -58,12 +58,14 @@ def linear_kl_div(
     check_shape(names[0], teacher_input, (*shape, width), "input's tokens")
     check_shape(names[1], teacher_weight, (weight.shape[0], width), "linear_weight's vocabulary")
     if wide(teacher[0].dtype) != wide(x.dtype):
-        raise TypeError(f"{names[0]} has dtype {teacher[0].dtype}, and needs {x.dtype} like input")
+        raise ArgumentTypeError(
+            f"{names[0]} has dtype {teacher[0].dtype}, and needs {x.dtype} like input"
+        )
     mix = MIXES[arguments.one_of("divergence", divergence, tuple(MIXES))]
     if beta is not None:
         mix = arguments.number("beta", beta, 0, 1)
         if divergence != "jensen-shannon" or mix in (0, 1):
-            raise ValueError(
+            raise ArgumentError(
                 f'beta is {beta}, and must be between 0 and 1, with divergence="jensen-shannon"'
             )
     result = _Divergence.apply(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nlm.fallback.product import spans, wide
+from nlm.functional.checks import ArgumentError
 from nlm.functional.head import arguments, sharded
 from nlm.functional.head import tokens as selection
 from nlm.functional.head.arguments import WAY_OUT, Settings, launchers
@@ -65,7 +66,7 @@ def linear_logprobs(
     arguments.check_ids("index", index, x)
     shape = input.shape[:-1]
     if index.shape != shape and index.shape[:-1] != shape:
-        raise ValueError(
+        raise ArgumentError(
             f"index has shape {tuple(index.shape)}, and needs {tuple(shape)} to match input "
             "without its last axis, or that and one more axis of ids"
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nlm.fallback.product import wide
-from nlm.functional.checks import check_shape, check_tensor
+from nlm.functional.checks import ArgumentError, check_shape, check_tensor
 
 
 def _is_distributed(value: object) -> bool:
@@ -58,7 +58,7 @@ def localise(
         if not _is_distributed(value):
             return check_tensor(name, value)
         if value.device_mesh != mesh or tuple(value.placements) != (placement,):
-            raise ValueError(
+            raise ArgumentError(
                 f"{name} has placements {tuple(value.placements)} on {value.device_mesh}, and "
                 f"needs ({placement!r},) on linear_weight's mesh of one dimension; redistribute it"
             )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nlm.fallback.mixing import linear as fallback
 from nlm.functional.backends import takes_kernels
-from nlm.functional.checks import check_shape, check_values, common_dtype
+from nlm.functional.checks import ArgumentError, check_shape, check_values, common_dtype
 from nlm.functional.head.arguments import check_ids, one_of
 from nlm.functional.mixing.linear_ops import on_kernels
 from nlm.functional.wiring import opaque
@@ -28,7 +28,7 @@ def gated_linear(
     """
     dtype = common_dtype(("input", "weight", "bias"), (input, weight, bias))
     if input.dim() == 0:
-        raise ValueError("input has shape (), and needs (..., D)")
+        raise ArgumentError("input has shape (), and needs (..., D)")
     *shape, D = input.shape
     H = _checked_width(weight, bias, activation, D, "input")
     x = input.to(dtype).reshape(math.prod(shape), D)
@@ -57,9 +57,9 @@ def window_linear(
     dtype = common_dtype(("embedding", "weight", "bias"), (embedding, weight, bias))
     check_ids("ids", ids, embedding)
     if ids.dim() == 0:
-        raise ValueError("ids has shape (), and needs (..., K)")
+        raise ArgumentError("ids has shape (), and needs (..., K)")
     if embedding.dim() != 2:
-        raise ValueError(f"embedding has shape {tuple(embedding.shape)}, and needs (V, D)")
+        raise ArgumentError(f"embedding has shape {tuple(embedding.shape)}, and needs (V, D)")
     (*shape, K), (V, D) = ids.shape, embedding.shape
     H = _checked_width(weight, bias, activation, K * D, "ids and embedding")
     windows = checked_windows(ids.reshape(math.prod(shape), K), V)
@@ -80,7 +80,7 @@ def _checked_width(
 ) -> int:
     count = projections(one_of("activation", activation, ACTIVATIONS))
     if weight.dim() != 2 or weight.shape[1] != features or weight.shape[0] % count:
-        raise ValueError(
+        raise ArgumentError(
             f"weight has shape {tuple(weight.shape)}, and needs ({'2H' if count > 1 else 'H'}, "
             f"{features}) to match {because}, with {activation}"
         )

@@ -9,7 +9,15 @@ from torch import Tensor
 from nlm.fallback.mixing import scan as fallback
 from nlm.fallback.product import wide
 from nlm.functional.backends import takes_kernels
-from nlm.functional.checks import FLOATS, check_device, check_shape, check_tensor, common_dtype
+from nlm.functional.checks import (
+    FLOATS,
+    ArgumentError,
+    ArgumentTypeError,
+    check_device,
+    check_shape,
+    check_tensor,
+    common_dtype,
+)
 from nlm.functional.recurrent.arguments import check_resets
 from nlm.functional.wiring import (
     opaque,
@@ -71,10 +79,10 @@ def selective_scan(
 def _check(operands: Scan) -> None:
     x, A = operands.x, check_tensor("A", operands.A)
     if x.dim() not in (2, 3):
-        raise ValueError(f"input has shape {tuple(x.shape)}, and needs (B, T, H) or (B, H)")
+        raise ArgumentError(f"input has shape {tuple(x.shape)}, and needs (B, T, H) or (B, H)")
     *tokens, H = x.shape
     if A.dim() != 2 or A.shape[0] != H or A.shape[1] > MOST_STATES:
-        raise ValueError(
+        raise ArgumentError(
             f"A has shape {tuple(A.shape)}, and needs ({H}, S) to match input, "
             f"with an S of at most {MOST_STATES}"
         )
@@ -87,7 +95,9 @@ def _check(operands: Scan) -> None:
             check_device(name, tensor, x.device)
             check_shape(name, tensor, shape, "input and A")
             if tensor.dtype not in dtypes:
-                raise TypeError(f"{name} has dtype {tensor.dtype}, and needs one of {dtypes}")
+                raise ArgumentTypeError(
+                    f"{name} has dtype {tensor.dtype}, and needs one of {dtypes}"
+                )
     if operands.resets is not None:
         check_resets(operands.resets, x)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nlm.fallback.product import wide
-from nlm.functional.checks import check_device, check_shape, check_tensor
+from nlm.functional.checks import ArgumentTypeError, check_device, check_shape, check_tensor
 
 WAY_OUT = 'run its forward pass inside `with nlm.backend("torch")`'
 
@@ -17,7 +17,7 @@ def split_state(hx: Any) -> tuple[Any, Any]:
     # torch.nn only indexes it, so people also pass the two stacked.
     if isinstance(hx, tuple | list | Tensor) and len(hx) == 2:
         return hx[0], hx[1]
-    raise TypeError(f"hx is a {type(hx).__name__}, and must be a pair of tensors, (h, c)")
+    raise ArgumentTypeError(f"hx is a {type(hx).__name__}, and must be a pair of tensors, (h, c)")
 
 
 def check_memory(
@@ -26,12 +26,12 @@ def check_memory(
     check_device("hx[1]", check_tensor("hx[1]", c), input.device)
     if c.dtype not in (dtype, wide(dtype), input.dtype):
         needs = dtype if dtype == wide(dtype) else f"{dtype} or torch.float32"
-        raise TypeError(f"hx[1] has dtype {c.dtype}, and needs {needs}")
+        raise ArgumentTypeError(f"hx[1] has dtype {c.dtype}, and needs {needs}")
     check_shape("hx[1]", c, shape, because)
 
 
 def check_resets(resets: Tensor, input: Tensor) -> None:
     check_device("resets", check_tensor("resets", resets), input.device)
     if resets.dtype != torch.bool:
-        raise TypeError(f"resets has dtype {resets.dtype}, and needs torch.bool")
+        raise ArgumentTypeError(f"resets has dtype {resets.dtype}, and needs torch.bool")
     check_shape("resets", resets, input.shape[:-1], "input without its last axis")

@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from nlm.functional.checks import (
-    ShapeError,
+    ArgumentError,
+    ArgumentTypeError,
     check_device,
     check_shape,
     check_tensor,
     check_values,
 )
+from nlm.functional.head.arguments import INTEGERS, integer
 from nlm.functional.recurrent.arguments import check_resets
 from nlm.functional.wiring import opaque
-
-INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 @dataclass
@@ -71,7 +71,7 @@ def check_batch_sizes(batch_sizes: Tensor, N: int, B: int) -> None:
     """They are on the CPU, so this waits for nothing."""
     falls = batch_sizes[0] == B and batch_sizes[-1] > 0 and (batch_sizes.diff() <= 0).all()
     if not falls or batch_sizes.sum() != N:
-        raise ValueError(
+        raise ArgumentError(
             f"input has batch_sizes {batch_sizes}, and needs them to fall from {B} and to add up "
             f"to its {N} tokens"
         )
@@ -87,7 +87,7 @@ def packed_order(x: Tensor, batch_sizes: Tensor, B: int) -> list[Tensor]:
 
 
 def read_sequences(
-    input: Any, D: int, batch_first: bool, lengths: Tensor | None, resets: Tensor | None
+    input: Any, D: int, batch_first: bool, lengths: Any, resets: Tensor | None
 ) -> Sequences:
     packed = input if isinstance(input, PackedSequence) else None
     x = check_tensor("input", input if packed is None else packed.data)
@@ -95,17 +95,17 @@ def read_sequences(
     if x.dim() not in ((2, 3) if packed is None else (2,)) or x.shape[-1] != D:
         padded = f"({'B, T' if batch_first else 'T, B'}, {D}) or (T, {D})"
         needs = padded if packed is None else f"(N, {D}) when packed"
-        raise ShapeError(f"input has shape {tuple(x.shape)}, and needs {needs}")
+        raise ArgumentError(f"input has shape {tuple(x.shape)}, and needs {needs}")
     batch_first = batch_first and batched
     if x.shape[int(batch_first)] == 0:
-        raise ShapeError(f"input has shape {tuple(x.shape)}, and needs at least one step")
+        raise ArgumentError(f"input has shape {tuple(x.shape)}, and needs at least one step")
     if resets is not None:
         resets = resets.data if isinstance(resets, PackedSequence) else resets
         check_resets(resets, x)
         resets = resets.flatten()
     if packed is not None:
         if lengths is not None:
-            raise ValueError(
+            raise ArgumentError(
                 "lengths is given, and must be None for a PackedSequence, which has its own"
             )
         order = packed.sorted_indices
@@ -113,9 +113,12 @@ def read_sequences(
         return Sequences(x, (B,), False, packed, None, resets)
     batch = (x.shape[1 - batch_first],) if batched else ()
     if lengths is not None:
+        if isinstance(lengths, list | tuple):
+            lengths = torch.tensor([integer("a length", n) for n in lengths], dtype=torch.int64)
+            lengths = lengths.to(x.device, non_blocking=True)
         check_device("lengths", check_tensor("lengths", lengths), x.device)
         if lengths.dtype not in INTEGERS:
-            raise TypeError(f"lengths has dtype {lengths.dtype}, and needs an integer one")
+            raise ArgumentTypeError(f"lengths has dtype {lengths.dtype}, and needs an integer one")
         lengths = lengths if batched or lengths.shape != (1,) else lengths[0]
         check_shape("lengths", lengths, batch, "input's batch")
         lengths = lengths.reshape(-1).long()

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nlm.fallback.recurrent import cells as fallback
 from nlm.functional.backends import takes_kernels
-from nlm.functional.checks import ShapeError, check_shape, common_dtype
+from nlm.functional.checks import ArgumentError, check_shape, common_dtype
 from nlm.functional.recurrent.arguments import check_memory, check_resets, split_state
 from nlm.functional.recurrent.step_ops import on_kernels
 from nlm.functional.wiring import ranged
@@ -17,7 +17,7 @@ NAMES = ("input", "hx", "weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 def check_nonlinearity(nonlinearity: str, names: tuple[str, ...] = tuple(fallback.ELMAN)) -> None:
     if nonlinearity not in names:
-        raise ValueError(f"nonlinearity is {nonlinearity!r}, and must be one of {names}")
+        raise ArgumentError(f"nonlinearity is {nonlinearity!r}, and must be one of {names}")
 
 
 def rnn_step(
@@ -104,10 +104,10 @@ def take_step(
     dtype = common_dtype(NAMES, (input, state, weight_ih, weight_hh, bias_ih, bias_hh))
     shape, weight_shape = input.shape, weight_ih.shape
     if len(shape) not in (1, 2):
-        raise ValueError(f"input has shape {tuple(shape)}, and needs (B, D) or (D,)")
+        raise ArgumentError(f"input has shape {tuple(shape)}, and needs (B, D) or (D,)")
     if len(weight_shape) != 2 or weight_shape[1] != shape[-1] or weight_shape[0] % kind.gates:
         rows = f"{kind.gates}H".removeprefix("1")
-        raise ShapeError(
+        raise ArgumentError(
             f"weight_ih has shape {tuple(weight_shape)}, and needs ({rows}, {shape[-1]}) "
             "to match input"
         )
