@@ -79,17 +79,15 @@ def save_for_backward(ctx: Any, kernels: bool, *tensors: Tensor | None) -> None:
 
 
 def saved_tensors(ctx: Any, op: str, way_out: str, *upstream: Tensor) -> list[Any]:
-    """Call first in a backward. It refuses what would otherwise give wrong gradients."""
+    """Call first in a backward. It refuses what would otherwise give wrong gradients, and sets
+    `ctx.kernels` to the backend that made the tensors."""
     if torch.is_grad_enabled():  # `once_differentiable` would let a gradient penalty pass
         raise RuntimeError(f"{op} does not support double backward (create_graph=True); {way_out}")
     if not torch.compiler.is_compiling() and any(map(torch_private.is_batched, upstream)):
         raise RuntimeError(f"{op} does not support batched gradients (vectorize=True); {way_out}")
     made_by, *tensors = ctx.saved_tensors
-    if made_by is not None and not traced() and made_by.item() != ctx.kernels:
-        raise RuntimeError(
-            f"activation checkpointing recomputed {op} on another backend; put `with "
-            "nlm.backend(...)` inside the checkpointed function, or around backward too"
-        )
+    if made_by is not None and not traced():
+        ctx.kernels = made_by.item()
     return tensors
 
 

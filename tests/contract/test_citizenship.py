@@ -1,5 +1,6 @@
 """Every op behaves as PyTorch's own do under autocast, compilation and autograd's odd uses."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -8,7 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import nlm
 from nlm.reference import exact
@@ -177,20 +178,22 @@ def test_activation_checkpointing(op, route, reentrant):
 
 @each(FUNCTIONS)
 @pytest.mark.parametrize("first, then", [("torch", "triton"), ("triton", "torch")])
-def test_recomputing_on_another_backend_is_refused(op, first, then):
+@pytest.mark.parametrize("size", [(16, 16, 16), (4, 16, 70)], ids=["square", "wide"])
+def test_recomputing_on_another_backend_is_right_or_refused(op, first, then, size):
     """Square operands give the two backends the most chances to save the same shapes."""
     pytest.importorskip("triton")
-    tensors = leaves(op.tensors(Route(True, ROUTES["kernels"][1]), size=(16, 16, 16)))
+    tensors = leaves(op.tensors(Route(True, ROUTES["kernels"][1]), size=size))
 
     def function(*values):
-        return outputs_of(op.formula()(**dict(zip(tensors, values, strict=True))))["output"]
+        return op.formula()(**dict(zip(tensors, values, strict=True)))
 
     with nlm.backend(first):
-        output = checkpoint(function, *tensors.values(), use_reentrant=False)
-    # PyTorch's own check comes first, but sees only shapes.
-    refusal = "on another backend|different metadata|different number of tensors|more tensors"
-    with nlm.backend(then), pytest.raises(RuntimeError, match=refusal):
-        output.sum().backward()
+        outputs = outputs_of(checkpoint(function, *tensors.values(), use_reentrant=False))
+    # The fallback of these is PyTorch's ops, whose saved tensors are not like ours.
+    refusal = pytest.raises(CheckpointError) if is_native(op) else contextlib.nullcontext()
+    with nlm.backend(then), refusal:
+        torch.autograd.backward(*upstreams(outputs, upstream_for))
+        compare(op, tensors, outputs | {n: t.grad for n, t in tensors.items() if t.requires_grad})
 
 
 def batched(function, tensors):

@@ -154,6 +154,12 @@ def settings(
     )
 
 
+def backward_settings(ctx: Any) -> Settings:
+    """Forward's, but for the backend if activation checkpointing has recomputed on another."""
+    temperature, softcap, _, wanted, budget = ctx.shared
+    return temperature, softcap, ctx.kernels, wanted, budget
+
+
 def launchers(kernels: bool) -> ModuleType:
     """The Triton launchers or their twins. Triton is first imported here."""
     if not kernels:

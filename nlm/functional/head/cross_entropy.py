@@ -130,6 +130,13 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, *saved = saved_tensors(ctx, "linear_cross_entropy", WAY_OUT, upstream)
         gradients = cross_entropy_backward(
-            x, weight, bias, *ctx.shared, *ctx.own, graph_is_spent(), upstream, saved
+            x,
+            weight,
+            bias,
+            *arguments.backward_settings(ctx),
+            *ctx.own,
+            graph_is_spent(),
+            upstream,
+            saved,
         )
         return *spread(gradients, ctx.shared[3]), *[None] * 8

@@ -157,7 +157,7 @@ class _TopK(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, indices = saved_tensors(ctx, "linear_topk", WAY_OUT, upstream)
-        head = (x, weight, bias, *ctx.shared)
+        head = (x, weight, bias, *arguments.backward_settings(ctx))
         saved = logprobs_forward(*head, False, traced(), indices, -100)[4:]
         zeros = upstream.new_zeros(x.shape[0])
         gradients = logprobs_backward(*head, False, not traced(), [upstream, zeros, zeros], saved)

@@ -105,7 +105,7 @@ class _Divergence(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved = saved_tensors(ctx, "linear_kl_div", WAY_OUT, upstream)
         gradients = kl_div_backward(
-            *saved[:3], *ctx.shared, *saved[3:6], *ctx.own, graph_is_spent(), upstream,
-            list(saved[6:]),
+            *saved[:3], *arguments.backward_settings(ctx), *saved[3:6], *ctx.own, graph_is_spent(),
+            upstream, list(saved[6:]),
         )  # fmt: skip
         return *spread(gradients, ctx.shared[3]), *[None] * 7

@@ -103,7 +103,14 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, *saved = saved_tensors(ctx, "linear_logprobs", WAY_OUT, *upstream)
         gradients = logprobs_backward(
-            x, weight, bias, *ctx.shared, ctx.skip, graph_is_spent(), list(upstream[:3]), saved
+            x,
+            weight,
+            bias,
+            *arguments.backward_settings(ctx),
+            ctx.skip,
+            graph_is_spent(),
+            list(upstream[:3]),
+            saved,
         )
         return *spread(gradients, ctx.shared[3]), *[None] * 4
 

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from nlm.fallback.product import product, spans, wide
-from nlm.functional.head.arguments import WAY_OUT, Settings, launchers, operands, settings
+from nlm.functional.head.arguments import (
+    WAY_OUT,
+    Settings,
+    backward_settings,
+    launchers,
+    operands,
+    settings,
+)
 from nlm.functional.head.gradients import block_maker, gradients_like, take_gradients
 from nlm.functional.head.plan import Needs, Work, forward_rows, sweep_blocks, work_of
 from nlm.functional.wiring import opaque, save_for_backward, saved_tensors, spread
@@ -83,7 +90,9 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         name = "linear_log_softmax" if ctx.log else "linear_softmax"
         x, weight, bias, output = saved_tensors(ctx, name, WAY_OUT, upstream)
-        gradients = softmax_backward(x, weight, bias, *ctx.shared, ctx.log, output, upstream)
+        gradients = softmax_backward(
+            x, weight, bias, *backward_settings(ctx), ctx.log, output, upstream
+        )
         return *spread(gradients, ctx.shared[3]), None, None
 
 
