@@ -1,17 +1,19 @@
-"""Query, score, plot or export word vectors, from a checkpoint or straight from a text."""
+"""Query, score, plot or export word vectors, from a checkpoint, a vector file or a text."""
 
 import argparse
+import itertools
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from nlm.bench.report.text import figure, markdown
 from nlm.cli.arguments import (
     UsageError,
-    check_output,
+    check_outputs,
     count,
     open_checkpoint,
     printable,
@@ -20,18 +22,45 @@ from nlm.cli.arguments import (
 )
 from nlm.models.ngram import NGramModel
 from nlm.text.corpus import make_corpus
-from nlm.text.reading import read_pieces
+from nlm.text.reading import lines_of, read_pieces
 from nlm.text.vocabulary import Vocabulary
-from nlm.vectors import factors, scores
+from nlm.vectors import factors, score_files, scores, word2vec
 from nlm.vectors.space import Space
 
 PICTURES = (".png", ".svg", ".pdf")
 PLOTTED = 150  # words
 DIMENSION, WINDOW = 200, 4
+OWN_FLAGS = {"a checkpoint": ("side",), "a text": ("method", "dimension", "window")}
+
+
+class Score(NamedTuple):
+    read: Callable[[Path], list]
+    score: Callable[[Space, Any], dict[str, Any]]
+    figure: str  # its key in the result
+    form: str
+    columns: tuple[str, str]
+
+
+SCORES = {
+    "analogies": Score(
+        score_files.read_analogies, scores.analogy_score,
+        "accuracy", "{:.1%}", ("Analogies right", "Analogies known"),
+    ),
+    "similarity": Score(
+        score_files.read_pairs, scores.similarity_score,
+        "spearman", "{:.3f}", ("Spearman", "Pairs known"),
+    ),
+    "synonyms": Score(
+        score_files.read_synonyms, scores.synonym_score,
+        "accuracy", "{:.1%}", ("Synonyms right", "Synonyms known"),
+    ),
+}  # fmt: skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, help="the --out of `nlm train`, or a UTF-8 text")
+    parser.add_argument(
+        "source", type=Path, help="the --out of `nlm train`, a text file of vectors, or a text"
+    )
     parser.add_argument("--side", choices=("input", "output"), help="a checkpoint's embeddings")
     parser.add_argument("--method", choices=factors.METHODS, help="for a text (default: lsa)")
     parser.add_argument("--dimension", type=count, nargs="+", help=f"(default: {DIMENSION})")
@@ -42,29 +71,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", type=count, default=10, help="words to list (default: 10)")
     parser.add_argument("--analogies", type=Path, metavar="FILE", help="score four words a line")
     parser.add_argument("--similarity", type=Path, metavar="FILE", help="score rated pairs")
+    parser.add_argument(
+        "--synonyms", type=Path, metavar="FILE", help="score a word, its synonym and other choices"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a " + ", ".join(PICTURES))
     parser.add_argument("--words", nargs="+", help=f"to plot (default: the commonest {PLOTTED})")
     parser.add_argument("--export", type=Path, metavar="FILE", help="in word2vec's text format")
     parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
 
 
+def _check_flags(options: argparse.Namespace, kind: str) -> None:
+    for flag in (flag for other, flags in OWN_FLAGS.items() if other != kind for flag in flags):
+        if getattr(options, flag) is not None:
+            raise UsageError(f"--{flag} does not apply to {options.source}, which is {kind}")
+
+
 def _spaces(options: argparse.Namespace) -> Iterator[Space]:
     """One for each dimension. <eos> and <unk> are no words."""
     source = options.source
-    for flag in ("method", "dimension", "window") if source.is_dir() else ("side",):
-        if getattr(options, flag) is not None:
-            kind = "a checkpoint" if source.is_dir() else "a text"
-            raise UsageError(f"--{flag} does not apply to {source}, which is {kind}")
     if source.is_dir():
+        _check_flags(options, "a checkpoint")
         checkpoint, model = open_checkpoint(source, "cpu")
         if isinstance(model, NGramModel):
             raise UsageError(f"{source} holds n-grams, which have no vectors")
         weight = (model.head if options.side == "output" else model.embedding).weight
         yield Space(checkpoint.vocabulary.tokens[2:], weight.detach()[2:])
         return
-    corpus = make_corpus(
-        read_pieces(source), str(source), Vocabulary(lowercase=True), hold_out=False
-    )
+    pieces = read_pieces(source)
+    first = list(itertools.islice(pieces, word2vec.LOOK_AHEAD))
+    text = itertools.chain(first, pieces)  # a pipe can be read only once
+    if D := word2vec.dimension_of(list(lines_of(first))):
+        _check_flags(options, "a file of vectors")
+        yield word2vec.read_vectors(lines_of(text), D, source)
+        return
+    _check_flags(options, "a text")
+    corpus = make_corpus(text, str(source), Vocabulary(lowercase=True), hold_out=False)
     words, window = corpus.vocabulary.tokens, WINDOW if options.window is None else options.window
     matrix = factors.associations(corpus.train, len(words), window)
     most = min(len(words) - 2, matrix.shape[1])
@@ -74,15 +115,17 @@ def _spaces(options: argparse.Namespace) -> Iterator[Space]:
         yield Space(words[2:], factors.factor(matrix, dimension, options.method or "lsa")[2:])
 
 
+def _sweeps(options: argparse.Namespace) -> bool:
+    return len(options.dimension or ()) > 1
+
+
 def _check(options: argparse.Namespace) -> None:
-    inputs = [p.resolve() for p in (options.source, options.analogies, options.similarity) if p]
-    for flag in ("plot", "export"):
-        path = getattr(options, flag)
-        check_output(f"--{flag}", path)
-        if path and path.resolve() in inputs:
-            raise UsageError(f"--{flag} would overwrite {path}, which is read")
-        if path and len(options.dimension or ()) > 1:
-            raise UsageError(f"--{flag} needs one --dimension")
+    files = [getattr(options, name) for name in SCORES]
+    check_outputs({"--plot": options.plot, "--export": options.export}, [options.source, *files])
+    if _sweeps(options) and options.export:
+        raise UsageError("--export needs one --dimension")
+    if _sweeps(options) and options.plot and (options.words or not any(files)):
+        raise UsageError("--plot needs one --dimension to draw words, or a file to score")
     if options.plot:
         require_library("matplotlib", "--plot")
         if options.plot.suffix.lower() not in PICTURES:
@@ -99,18 +142,17 @@ def _answers(options: argparse.Namespace, space: Space) -> dict[str, Any]:
         report["analogy"] = space.analogy(options.analogy, options.top)
     if options.synonym:
         report["synonym"] = space.synonym(options.synonym[0], options.synonym[1:])
-    if options.plot:
+    if options.plot and not _sweeps(options):
         usual = torch.arange(min(PLOTTED, len(space.words)))
         space.plot(options.plot, space.ids(options.words) if options.words else usual)
     if options.export:
-        space.export(options.export)
+        word2vec.export(space, options.export)
     return report
 
 
 def _show(options: argparse.Namespace, reports: list[dict[str, Any]]) -> None:
-    cells = [
-        ["Words", "Dimension", "Analogies right", "Analogies known", "Spearman", "Pairs known"]
-    ]
+    shown = {name: kind for name, kind in SCORES.items() if name in reports[0]}
+    cells = [["Words", "Dimension", *(name for kind in shown.values() for name in kind.columns)]]
     for report in reports:
         lists = {f"Nearest to {word}": found for word, found in report.get("nearest", {}).items()}
         if options.analogy:
@@ -121,27 +163,29 @@ def _show(options: argparse.Namespace, reports: list[dict[str, Any]]) -> None:
             words = ", ".join(f"{word} {cosine:.2f}" for word, cosine in found)
             print(printable(f"[{report['dimension']}] " * (len(reports) > 1) + f"{title}: {words}"))
         cells.append([f"{report['words']:,}", report["dimension"]])
-        for name, key, form in (
-            ("analogies", "accuracy", "{:.1%}"),
-            ("similarity", "spearman", "{:.3f}"),
-        ):
-            score = report.get(name)
-            known = "{covered:,} of {total:,}".format(**score) if score else ""
-            cells[-1] += [figure(score and score[key], form), known]
+        for name, kind in shown.items():
+            known = "{covered:,} of {total:,}".format(**report[name])
+            cells[-1] += [figure(report[name][kind.figure], kind.form), known]
     print(markdown(cells))
 
 
 def run(options: argparse.Namespace) -> int:
     _check(options)
-    questions = options.analogies and scores.read_analogies(options.analogies)
-    pairs = options.similarity and scores.read_pairs(options.similarity)
-    reports = []
-    for space in _spaces(options):
-        reports.append(_answers(options, space))
-        if options.analogies:
-            reports[-1]["analogies"] = scores.analogy_score(space, questions)
-        if options.similarity:
-            reports[-1]["similarity"] = scores.similarity_score(space, pairs)
+    paths = {name: path for name in SCORES if (path := getattr(options, name))}
+    rows = {name: SCORES[name].read(path) for name, path in paths.items()}
+    reports = [
+        _answers(options, space) | {name: SCORES[name].score(space, rows[name]) for name in rows}
+        for space in _spaces(options)
+    ]
+    for name in (name for name in rows if not reports[0][name]["covered"]):
+        cause = f"every line has a word that {options.source} lacks; the first is {rows[name][0]}"
+        print(printable(f"{paths[name]} gives no score: {cause}"), file=sys.stderr)
+    if options.plot and _sweeps(options):
+        curves = {
+            SCORES[name].columns[0]: [report[name][SCORES[name].figure] for report in reports]
+            for name in rows
+        }
+        scores.plot_sweep(options.plot, options.dimension, curves)
     if options.json:
         print(json.dumps({"sweep": reports} if len(reports) > 1 else reports[0]))
     else:

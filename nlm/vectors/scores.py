@@ -1,4 +1,4 @@
-"""Scores on files of analogies, and of word pairs that people rated."""
+"""Scores on analogies, on word pairs that people rated, and on synonym questions."""
 
 import math
 from pathlib import Path
@@ -7,42 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.text.reading import TextError, read_pieces
+from nlm.system.files import replacing
+from nlm.vectors.score_files import Pair, Question
 from nlm.vectors.space import Space
-
-Pairs = list[tuple[str, str, float]]
-
-
-def _lines(path: Path) -> list[tuple[int, str]]:
-    """Numbered, without blank lines, comments and the titles of sections."""
-    numbered = enumerate((line.strip() for line, _ in read_pieces(path, verbatim=True)), start=1)
-    return [(number, line) for number, line in numbered if line and line[0] not in "#:"]
-
-
-def read_analogies(path: Path) -> list[list[str]]:
-    lines = _lines(path)
-    for number, line in lines:
-        if len(line.split()) != 4:
-            raise TextError(
-                f"{path}, line {number}: an analogy is four words, and this is {line!r}"
-            )
-    return [line.split() for _, line in lines]
-
-
-def read_pairs(path: Path) -> Pairs:
-    """Two words and a rating, between tabs, commas or spaces. The first line may be a header."""
-    pairs = []
-    for place, (number, line) in enumerate(_lines(path)):
-        try:
-            a, b, rating = line.split(next((mark for mark in "\t," if mark in line), None))
-            if not math.isfinite(float(rating)):
-                raise ValueError(rating)
-            pairs.append((a.strip(), b.strip(), float(rating)))
-        except ValueError as error:
-            if place:
-                needs = f"it needs two words and a rating, and is {line!r}"
-                raise TextError(f"{path}, line {number}: {needs}") from error
-    return pairs
 
 
 def analogy_score(space: Space, questions: list[list[str]]) -> dict[str, Any]:
@@ -63,9 +30,9 @@ def _ranks(values: Tensor) -> Tensor:
     return (counts.cumsum(0) - (counts - 1) / 2)[group].double()
 
 
-def similarity_score(space: Space, pairs: Pairs) -> dict[str, Any]:
+def similarity_score(space: Space, pairs: list[Pair]) -> dict[str, Any]:
     """Spearman's correlation of cosines with the ratings, for the pairs whose words are known."""
-    covered = [pair for pair in pairs if None not in map(space.find, pair[:2])]
+    covered = [pair for pair in pairs if None not in map(space.find, (pair.first, pair.second))]
     spearman = math.nan
     if len(covered) > 1:
         first, second, ratings = zip(*covered, strict=True)
@@ -76,3 +43,30 @@ def similarity_score(space: Space, pairs: Pairs) -> dict[str, Any]:
         spearman = torch.corrcoef(ranks)[0, 1].item()
     counts = {"covered": len(covered), "total": len(pairs)}
     return {"spearman": None if math.isnan(spearman) else spearman} | counts
+
+
+def synonym_score(space: Space, questions: list[Question]) -> dict[str, Any]:
+    """The share whose answer is strictly the closest choice, of those whose words are all known."""
+    right = []
+    for question in questions:
+        ids = [space.find(word) for word in (question.word, question.answer, *question.others)]
+        if None not in ids:
+            word, *choices = space.units[torch.tensor(ids)]
+            answer, *others = (float(choice @ word) for choice in choices)
+            right.append(answer > max(others))
+    accuracy = sum(right) / len(right) if right else None
+    return {"accuracy": accuracy, "covered": len(right), "total": len(questions)}
+
+
+def plot_sweep(path: Path, dimensions: list[int], curves: dict[str, list[float | None]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 4), layout="constrained")
+    axes = figure.subplots()
+    for label, values in curves.items():
+        points = sorted(dict(zip(dimensions, values, strict=True)).items())
+        axes.plot(*zip(*points, strict=True), "o-", label=label)
+    axes.set(xlabel="dimension", ylabel="score")
+    axes.legend()
+    with replacing(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=120)

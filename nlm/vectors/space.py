@@ -62,14 +62,6 @@ class Space:
         cosines = self.units[self.ids(choices)] @ self.units[self.ids([word])[0]]
         return sorted(zip(choices, cosines.tolist(), strict=True), key=lambda pair: -pair[1])
 
-    def export(self, path: Path) -> None:
-        """word2vec's text format, which has no way to hold white space but to spell it out."""
-        with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
-            print(*self.vectors.shape, file=file)
-            for word, vector in zip(self.words, self.vectors, strict=True):
-                name = "".join(f"<U+{ord(c):04X}>" if c.isspace() else c for c in word)
-                print(name, *(f"{value:.7g}" for value in vector.tolist()), file=file)
-
     def plot(self, path: Path, ids: Tensor) -> None:
         """The words on their first two principal components."""
         import matplotlib

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from nlm.training.checkpoint import load_checkpoint
-from nlm.vectors import factors, scores
+from nlm.vectors import factors, scores, word2vec
 from nlm.vectors.space import Space
 
 PEOPLE = {"king": "he crown", "queen": "she crown", "man": "he plain", "woman": "she plain"}
@@ -46,6 +46,15 @@ def test_vectors_from_text_answer_every_question(report, command, people, method
         assert found["analogies"] == {"accuracy": 0.5, "covered": 2, "total": 3}
     assert found["similarity"] == {"spearman": pytest.approx(1), "covered": 3, "total": 4}
     assert "man is to woman as boy is to: girl" in command(*line, "--dimension", 10)[1]
+
+
+def test_synonym_accuracy_is_plotted_against_dimension(report, people):
+    questions, plot = people.with_name("synonyms"), people.with_name("sweep.svg")
+    questions.write_text("king monarch girl queen\nking boy monarch\n")
+    line = ["vectors", people, "--synonyms", questions, "--dimension", 10, 6, "--plot", plot]
+    found = [each["synonyms"] for each in report(*line)["sweep"]]
+    assert found == [{"accuracy": 0.5, "covered": 2, "total": 2}] * 2
+    assert "Synonyms right" in plot.read_text("utf-8")
 
 
 @pytest.mark.parametrize("window", [0, 2])
@@ -95,7 +104,7 @@ def test_words_stay_text_in_a_plot_and_an_export(tmp_path):
     space.plot(tmp_path / "p.svg", torch.arange(4))
     drawn = (tmp_path / "p.svg").read_text("utf-8")
     assert ">$a^$<" in drawn and ">&lt;b&gt;<" in drawn and "\x00" not in drawn
-    space.export(tmp_path / "v")
+    word2vec.export(space, tmp_path / "v")
     assert "\n<U+0020> 0 0 1 0\n" in (tmp_path / "v").read_text("utf-8")
 
 
@@ -109,8 +118,11 @@ def test_words_stay_text_in_a_plot_and_an_export(tmp_path):
         ("--plot p.txt", "must end in one of"),
         ("--export people.txt", "would overwrite"),
         ("--export v --dimension 2 3", "needs one --dimension"),
-        ("--analogies pairs", "pairs, line 1: an analogy is four words"),
-        ("--similarity analogies", "analogies, line 3: it needs two words and a rating"),
+        ("--plot p.png --dimension 2 3", "or a file to score"),
+        ("--plot p.png --export p.png", "which --plot writes"),
+        ("--synonyms pairs --export pairs", "would overwrite"),
+        ("--analogies pairs", "pairs, line 2: an analogy is four words"),
+        ("--similarity analogies", "analogies, line 2: it needs two words and a rating"),
     ],
 )
 def test_a_wrong_request_gets_its_cause(command, people, monkeypatch, options, cause):
