@@ -1,5 +1,7 @@
 """Whether a case, and each of its contenders, fits the machine."""
 
+from dataclasses import replace
+
 import torch
 
 from nlm.bench.case import EAGER, Case
@@ -14,8 +16,14 @@ def needed_bytes(case: Case) -> float:
     checking = 8 * (work.activations if work.checked is None else work.checked)
     if work.bytes > 2**50:  # too large even for a meta tensor's size
         return work.bytes + checking
-    tensors = op.tensors(case, torch.device("meta")).values()
-    return checking + sum(t.nbytes * 2 + t.numel() * (8 + 20 * t.requires_grad) for t in tensors)
+
+    def inputs(layers: int) -> int:
+        tensors = op.tensors(replace(case, layers=layers), torch.device("meta")).values()
+        return sum(t.nbytes * 2 + t.numel() * (8 + 20 * t.requires_grad) for t in tensors)
+
+    if case.layers <= 2:
+        return checking + inputs(case.layers)
+    return checking + inputs(2) + (case.layers - 2) * (inputs(3) - inputs(2))
 
 
 def require_room(case: Case, device: torch.device) -> None:

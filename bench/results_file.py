@@ -1,7 +1,6 @@
 """Result files: what was measured, where and with what."""
 
 import json
-import math
 import typing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,6 +14,8 @@ from nlm.bench.standing import best_peer, row_of, speed
 
 FORMAT = 2  # 1 had no ceilings, no sequences and nothing derived
 DERIVED = ("speed", "share_of_floor", "tokens_per_second")
+
+LARGEST = 2**80  # of any figure
 
 T = TypeVar("T")
 
@@ -56,19 +57,38 @@ def load_results(path: Path) -> Results:
         results = Results(dict(saved["environment"]))
         results.environment.get("versions", {}).items()
         if saved.get("ceilings"):
-            results.ceilings = Ceilings(**saved["ceilings"])
+            results.ceilings = _read_ceilings(saved["ceilings"])
         for each in saved["cases"]:
             case = _read(Case, each["case"])
             if case.op not in OPS or case.dtype not in DTYPES:
                 raise ValueError(f"this nlm does not know {case.op!r} in {case.dtype!r}")
+            if not all(getattr(case, size) for size in OPS[case.op].sizes.values()):
+                raise ValueError(f"{case.name!r} has a size of 0")
             results.cases[case] = [_read(Row, row) for row in each["rows"]]
             results.floor(case)
         return results
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is not a result file: {cause}") from error
+
+
+def _read_ceilings(saved: dict[str, Any]) -> Ceilings:
+    ceilings = Ceilings(**saved)
+    for rate in (ceilings.bandwidth, *ceilings.flops.values()):
+        if not (isinstance(rate, int | float) and 1 <= rate < LARGEST):
+            raise ValueError(f"a ceiling is {rate!r}")
+    if not (isinstance(ceilings.tf32, list) and all(isinstance(op, str) for op in ceilings.tf32)):
+        raise ValueError(f"tf32 is {ceilings.tf32!r}")
+    return ceilings
 
 
 def _read(kind: type[T], saved: dict[str, Any]) -> T:
@@ -76,7 +96,7 @@ def _read(kind: type[T], saved: dict[str, Any]) -> T:
     for name, hint in typing.get_type_hints(kind).items():
         value = getattr(record, name)
         if isinstance(value, int | float):
-            valid = 0 <= value < math.inf and (isinstance(value, hint) or isinstance(0.0, hint))
+            valid = 0 <= value < LARGEST and (isinstance(value, hint) or isinstance(0.0, hint))
         else:
             valid = isinstance(value, hint)
         if not valid:

@@ -54,6 +54,9 @@ def profile_case(case: Case, device: torch.device, trace: Path, timed: bool) -> 
         wait_for(device)
     with replacing(trace) as draft:
         profiler.export_chrome_trace(str(draft))
+        if not draft.exists():  # the profiler only logs a failure, and leaves its own draft
+            Path(f"{draft}.tmp").unlink(missing_ok=True)
+            raise OSError("the profiler could not save it; is the disk full?")
         recorded = json.loads(draft.read_text(encoding="utf-8"))
     if wall is None:
         launches: dict[str, int] = {}

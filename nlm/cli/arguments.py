@@ -4,12 +4,13 @@ import argparse
 import importlib.util
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from nlm.functional.backends import describe
-from nlm.training.checkpoint import Checkpoint, load_checkpoint
+from nlm.training.checkpoint import Checkpoint, files_of, load_checkpoint
 from nlm.training.evaluation import Model
 
 
@@ -52,12 +53,35 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
-def check_output(flag: str, path: Path | None) -> None:
-    """Before the work, so that none of it is lost."""
-    if path is not None and (path.is_dir() or not path.parent.is_dir()):
-        raise UsageError(f"{flag} is {path}, and needs to be a file in a folder that exists")
-    if path is not None and not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"{flag} is {path}, which cannot be written")
+def same_file(first: Path, second: Path) -> bool:
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def check_outputs(outputs: dict[str, Path | None], inputs: Iterable[Path | None] = ()) -> None:
+    """Before the work, so that none of it is lost. A folder of `inputs` is a checkpoint."""
+    taken = {
+        file: "is an input"
+        for path in filter(None, inputs)
+        for file in (files_of(path) if path.is_dir() else [path])
+    }
+    for flag, path in outputs.items():
+        if path is None:
+            continue
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"{flag} is {path}, and needs to be a file in a folder that exists")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UsageError(f"{flag} is {path}, which cannot be written")
+        for file, why in taken.items():
+            if same_file(path, file):
+                raise UsageError(f"{flag} would overwrite {file}, which {why}")
+        taken[path] = f"{flag} writes"
+
+
+def tuned_table() -> Path | None:
+    """An input of every command that launches a kernel."""
+    return Path(name) if (name := os.environ.get("NLM_TILES")) else None
 
 
 def require_library(name: str, purpose: str) -> None:

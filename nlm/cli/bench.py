@@ -18,7 +18,7 @@ from nlm.bench.results_file import Results, load_results
 from nlm.bench.runner import Runner
 from nlm.bench.standing import row_of
 from nlm.cli import selection
-from nlm.cli.arguments import UsageError, add_common, check_output, require_library
+from nlm.cli.arguments import UsageError, add_common, check_outputs, require_library, tuned_table
 from nlm.cli.progress import Progress
 from nlm.system.files import save_json, save_text
 
@@ -49,15 +49,8 @@ def _load(path: Path) -> Results:
 
 
 def _check_files(options: argparse.Namespace) -> None:
-    seen: dict[Path, str] = {}
-    for flag in ("load", "compare", "out", "html"):
-        path = getattr(options, flag)
-        if path and flag in ("out", "html"):
-            check_output(f"--{flag}", path)
-            if path.resolve() in seen:
-                raise UsageError(f"--{flag} would overwrite the file of --{seen[path.resolve()]}")
-        if path:
-            seen[path.resolve()] = flag
+    inputs = [options.load, options.compare, tuned_table()]
+    check_outputs({"--out": options.out, "--html": options.html}, inputs)
     if options.html:
         require_library("matplotlib", "--html")
 

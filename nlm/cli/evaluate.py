@@ -4,10 +4,10 @@ import argparse
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
+from nlm.cli import perplexity
 from nlm.cli.arguments import UsageError, add_common, open_checkpoint, positive, printable
 from nlm.cli.progress import Progress
 from nlm.models.ngram import NGramModel
@@ -30,6 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser)
 
 
+def _probability(log: float | None) -> str:
+    if log is None:
+        return "0"
+    power, rest = divmod(log / math.log(10), 1)  # a float would underflow
+    return f"{10**rest:.2f}e{power:.0f}"
+
+
 def run(options: argparse.Namespace) -> int:
     checkpoint, model = open_checkpoint(options.folder, options.device)
     if options.adapt and isinstance(model, NGramModel):
@@ -45,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
         total = 0.0
         for losses in evaluation.token_losses(model, checkpoint.recipe, text, rate):
             total, done = total - losses.double().sum().item(), done + len(losses)
-            if not math.isfinite(total) or -total > 700 * len(text):
+            if rate and not -total < evaluation.LARGEST_LOSS * len(text):
                 raise UsageError(f"the loss diverged at token {done:,}; lower --adapt-rate")
             progress.show(done, "tokens")
         return total
@@ -53,22 +60,21 @@ def run(options: argparse.Namespace) -> int:
     texts = evaluation.sentences(ids) if options.sentences else [ids]
     logprobs = [score(text) for text in texts]
     loss = -math.fsum(logprobs) / len(ids)
-    report: dict[str, Any] = {"perplexity": math.exp(loss), "loss": loss, "tokens": len(ids)}
+    report = perplexity.figures(loss, model, checkpoint.recipe, texts)
     report["unknown"] = unknown
     if options.sentences:
         report["sentences"] = [
             {"text": vocabulary.decode(text[:-1].tolist()), "tokens": len(text)}
-            | {"log_probability": logprob, "probability": math.exp(logprob)}
+            | {"log_probability": perplexity.finite(logprob), "probability": math.exp(logprob)}
             for text, logprob in zip(texts, logprobs, strict=True)
         ]
     if options.json:
         print(json.dumps(report))
         return 0
     for each in report.get("sentences", ()):
-        power, rest = divmod(each["log_probability"] / math.log(10), 1)  # a float would underflow
-        print(f"{10**rest:.2f}e{power:<6.0f} {printable(each['text'])}")
+        print(f"{_probability(each['log_probability']):<11} {printable(each['text'])}")
     print(
-        f"Perplexity: {math.exp(loss):.2f} (loss {loss:.4f}) on {len(ids):,} tokens, "
+        f"Perplexity: {perplexity.in_words(report, 2)} (loss {loss:.4f}) on {len(ids):,} tokens, "
         f"{unknown:,} of them not in the vocabulary"
     )
     return 0

@@ -41,7 +41,9 @@ def run(options: argparse.Namespace) -> int:
 
     torch.seed() if options.seed is None else torch.manual_seed(options.seed % 2**64)
     top_k = options.top_k and min(options.top_k, len(vocabulary.tokens))
-    filters = {"temperature": options.temperature, "top_k": top_k, "top_p": options.top_p}
+    # Beyond these, float32 fails, and the draw is as good as greedy or uniform.
+    temperature = options.temperature and min(max(options.temperature, 1e-20), 1e20)
+    filters = {"temperature": temperature, "top_k": top_k, "top_p": options.top_p}
     drawn = generation.sample(model, prompt, options.length, **filters)
     pieces = generation.streamed(vocabulary, prompt, drawn)
     if options.json:

@@ -7,7 +7,7 @@ import sys
 from nlm import __version__
 from nlm.cli import bench, doctor, evaluate, generate, profile, train, tune, vectors
 from nlm.cli.arguments import UsageError, printable
-from nlm.system.memory import TooLargeError
+from nlm.system.memory import TooLargeError, is_exhaustion
 from nlm.text.reading import TextError
 from nlm.training.checkpoint import CheckpointError
 from nlm.training.trainer import DivergedError
@@ -40,6 +40,11 @@ def main(arguments: list[str] | None = None) -> int:
         return 141
     except REFUSALS as error:
         print(f"nlm {options.command}: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if not is_exhaustion(error):
+            raise
+        print(f"nlm {options.command}: out of memory. {error}".strip(), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(f"\nnlm {options.command}: interrupted", file=sys.stderr)

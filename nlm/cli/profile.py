@@ -20,7 +20,7 @@ from nlm.bench.report.tables import work_in_words
 from nlm.bench.report.text import heading, literal
 from nlm.bench.suite import is_missing
 from nlm.cli import selection
-from nlm.cli.arguments import UsageError, add_common, check_output
+from nlm.cli.arguments import UsageError, add_common, check_outputs, tuned_table
 from nlm.functional.backends import HAS_TRITON
 from nlm.kernels.runtime.chips import TARGETS
 
@@ -69,7 +69,7 @@ def _on_paper(options: argparse.Namespace) -> int:
 def run(options: argparse.Namespace) -> int:
     if options.target:
         return _on_paper(options)
-    check_output("--trace", options.trace)
+    check_outputs({"--trace": options.trace}, [tuned_table()])
     runner = selection.open_runner(options)
     device = runner.device
     [case] = selection.for_interpreter([_one_case(options, device.type == "cuda")], options, runner)

@@ -12,6 +12,8 @@ from nlm.bench.ops import OPS
 from nlm.bench.runner import Runner
 from nlm.cli.arguments import UsageError, open_device, positive
 
+MOST_LAYERS, LARGEST_SIZE = 10_000, 2**48
+
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -43,11 +45,14 @@ def _reshaped(case: Case, text: str) -> Case:
     for part in filter(None, (part.strip() for part in text.split(","))):
         letter, _, value = (word.strip() for word in part.partition("="))
         value = value.replace("_", "")
-        if letter.lower() not in letters or not value.isdecimal() or int(value) < 1:
+        if letter.lower() not in letters or not value.isdecimal() or float(value) < 1:
             raise UsageError(
                 f"--shape has {part!r}, and {case.op} takes positive whole numbers, "
                 f"as in {OPS[case.op].shape(case)}"
             )
+        most = MOST_LAYERS if letter.lower() == "layers" else LARGEST_SIZE
+        if float(value) > most:
+            raise UsageError(f"--shape has {part[:40]!r}, and takes at most {most:,} for {letter}")
         given[letters[letter.lower()]] = int(value)
     if "H" in given and OPS[case.op].family.startswith("recurrent"):
         given.setdefault("D", given["H"])

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from nlm.cli.arguments import UsageError, count, positive, share, size, whole
@@ -59,6 +60,8 @@ FLAGS: dict[str, dict[str, tuple[Any, str]]] = {
 }
 DEFAULTS = asdict(Architecture()) | asdict(Recipe())
 LENGTHS = ("steps", "epochs")
+# Where float32 and int64 end. Sizes are bounded by the memory that they need.
+LARGEST = {"lr": 3e38, "weight_decay": 3e38, "warmup": 2**62, "length": 2**62}
 
 
 def flag_of(name: str) -> str:
@@ -79,6 +82,10 @@ def _given(options: argparse.Namespace, base: dict[str, Any]) -> dict[str, Any]:
     flags = {
         name: value for name in DEFAULTS if (value := getattr(options, name, None)) is not None
     }
+    for name in (name for name, most in LARGEST.items() if flags.get(name, 0) > most):
+        raise UsageError(
+            f"{flag_of(name)} is {flags[name]}, and can be {LARGEST[name]:.3g} at most"
+        )
     if set(LENGTHS) <= set(flags):
         raise UsageError("give --steps or --epochs, and not both")
     if set(LENGTHS) & set(flags):
@@ -103,14 +110,30 @@ def new_settings(options: argparse.Namespace) -> tuple[Architecture, Recipe]:
     return a, recipe
 
 
+def _changed_from(
+    saved: dict[str, Any], options: argparse.Namespace, folder: Path, free: set[str]
+) -> tuple[Architecture, Recipe]:
+    preset = {n: v for n, v in PRESETS.get(options.preset, {}).items() if n not in LENGTHS}
+    wanted = _given(options, saved | preset)
+    for name in (name for name in saved if name not in free and wanted[name] != saved[name]):
+        raise UsageError(
+            f"{flag_of(name)} is {wanted[name]}, and the run in {folder} has {saved[name]}"
+        )
+    return recipes.settings_from(wanted)
+
+
 def resumed_recipe(options: argparse.Namespace, checkpoint: Checkpoint) -> Recipe:
     """A resumed run may be made longer, and is otherwise the same."""
     saved = asdict(checkpoint.architecture) | asdict(checkpoint.recipe)
-    preset = {n: v for n, v in PRESETS.get(options.preset, {}).items() if n not in LENGTHS}
-    wanted = _given(options, saved | preset)
-    for name in saved.keys() - {*LENGTHS}:
-        if wanted[name] != saved[name]:
-            raise UsageError(
-                f"{flag_of(name)} is {wanted[name]}, and the run in {options.out} has {saved[name]}"
-            )
-    return recipes.settings_from(wanted)[1]
+    return _changed_from(saved, options, options.out, {*LENGTHS})[1]
+
+
+def fine_tuning_settings(
+    options: argparse.Namespace, checkpoint: Checkpoint
+) -> tuple[Architecture, Recipe]:
+    """It keeps the model's shape and tokens, and takes the rest as defaults, but for the length."""
+    if checkpoint.architecture.model == "ngram":
+        raise UsageError(f"--fine-tune needs a neural model, and {options.fine_tune} holds n-grams")
+    saved = asdict(checkpoint.architecture) | asdict(checkpoint.recipe) | dict.fromkeys(LENGTHS)
+    free = saved.keys() - {*FLAGS["text"], *FLAGS["model"]} | {"dropout"}
+    return _changed_from(saved, options, options.fine_tune, free)

@@ -9,18 +9,16 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from nlm.cli import settings
+from nlm.cli import perplexity, run_folder, settings
 from nlm.cli.arguments import (
     UsageError,
     add_common,
-    check_output,
     count,
     open_device,
     printable,
@@ -29,11 +27,11 @@ from nlm.cli.arguments import (
 from nlm.cli.progress import Progress
 from nlm.models.language import LanguageModel
 from nlm.text import reading
-from nlm.text.corpus import Corpus, make_corpus
+from nlm.text.corpus import Corpus, corpus_in, make_corpus
 from nlm.text.vocabulary import SUBWORDS, UNITS, UNKNOWN_ID, Vocabulary
 from nlm.training import evaluation, generation
 from nlm.training import run as runs
-from nlm.training.checkpoint import INDEX, PLOT, Checkpoint, load_checkpoint, save_checkpoint
+from nlm.training.checkpoint import PLOT, Checkpoint, load_checkpoint, save_checkpoint
 from nlm.training.recipe import Recipe
 from nlm.training.trainer import Trainer
 
@@ -49,36 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from the run in --out")
     existing.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+    parser.add_argument(
+        "--fine-tune", type=Path, metavar="DIR", help="start from this run's weights and vocabulary"
+    )
     parser.add_argument("--save-every", type=count, default=1000, help="steps (default: 1000)")
     settings.add_settings(parser)
     add_common(parser)
 
 
-def _earlier_run(options: argparse.Namespace) -> Checkpoint | None:
-    out = options.out
-    if out is None:
-        if options.resume or options.overwrite:
-            raise UsageError("--resume and --overwrite need --out")
-        return None
-    for library in ("safetensors", "matplotlib"):
-        require_library(library, "--out")
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"--out is {out}, which is a file, and needs a folder")
-    if options.resume and (out / INDEX).exists():
-        return load_checkpoint(out)
-    # A run that was killed during its first save leaves only files that the next one clears.
-    others = [
-        p for p in out.glob("*") if not (options.resume and p.suffix in (".part", ".safetensors"))
-    ]
-    if others and not options.overwrite:
-        way_out = "--resume, --overwrite" if (out / INDEX).exists() else "--overwrite"
-        raise UsageError(f"--out is {out}, which is not empty; give {way_out} or another folder")
-    return None
-
-
-def _blank_vocabulary(recipe: Recipe, earlier: Checkpoint | None) -> Vocabulary:
-    if earlier is not None:
-        return replace(earlier.vocabulary, tokens=Vocabulary().tokens)
+def _blank_vocabulary(recipe: Recipe) -> Vocabulary:
     if recipe.tokens in UNITS:
         return Vocabulary(recipe.tokens, recipe.lowercase, recipe.verbatim)
     if not Path(recipe.tokens).is_file():
@@ -88,19 +65,34 @@ def _blank_vocabulary(recipe: Recipe, earlier: Checkpoint | None) -> Vocabulary:
     return Vocabulary(SUBWORDS, recipe.lowercase, recipe.verbatim, content)
 
 
-def _corpus(options: argparse.Namespace, recipe: Recipe, earlier: Checkpoint | None) -> Corpus:
-    if options.file is None:
-        name = "Python's language reference"
-        text = reading.pieces_of(reading.python_manual(), recipe.verbatim)
-    else:
-        name, text = str(options.file), reading.read_pieces(options.file, recipe.verbatim)
-    valid = options.valid and reading.read_pieces(options.valid, recipe.verbatim)
-    corpus = make_corpus(text, name, _blank_vocabulary(recipe, earlier), valid, recipe.vocab_size)
-    if earlier is not None and earlier.text != corpus.digest():
-        raise UsageError(f"the run in {options.out} had another training or validation text")
+def _corpus(
+    options: argparse.Namespace, recipe: Recipe, source: Checkpoint | None, resumes: bool
+) -> Corpus:
+    """A model that is resumed or fine-tuned keeps the vocabulary of its `source`."""
+    name = str(options.file or "Python's language reference")
+
+    def read(prose_only: bool = True) -> Corpus:
+        if options.file is None:
+            text = reading.pieces_of(reading.python_manual(prose_only), recipe.verbatim)
+        else:
+            text = reading.read_pieces(options.file, recipe.verbatim)
+        valid = options.valid and reading.read_pieces(options.valid, recipe.verbatim)
+        if source is not None:
+            return corpus_in(source.vocabulary, text, name, valid)
+        return make_corpus(text, name, _blank_vocabulary(recipe), valid, recipe.vocab_size)
+
+    corpus = read()
+    if source is not None and resumes:
+        if source.text != corpus.digest() and options.file is None:
+            corpus = read(prose_only=False)
+        if source.text != corpus.digest():
+            raise UsageError(f"the run in {options.out} had another training or validation text")
     sizes = (
         f"{len(corpus.train):,} training tokens, vocabulary of {len(corpus.vocabulary.tokens):,}"
     )
+    if source is not None and not resumes:
+        lacks = int((corpus.train == UNKNOWN_ID).sum()) / len(corpus.train)
+        sizes += f", which lacks {lacks:.0%} of them"
     _say(f"{printable(name)}: {sizes}")
     return corpus
 
@@ -168,10 +160,7 @@ def _report(model: evaluation.Model, checkpoint: Checkpoint, corpus: Corpus, ste
     unigram = evaluation.unigram_log_probabilities(corpus.train, len(vocabulary.tokens))
     torch.manual_seed(checkpoint.recipe.seed % 2**64)
     drawn = generation.sample(model, [], SAMPLE_TOKENS[vocabulary.unit], temperature=0.8)
-    return {
-        "perplexity": math.exp(loss),
-        "loss": loss,
-        "tokens": len(held_out),
+    return perplexity.figures(loss, model, checkpoint.recipe, [held_out]) | {
         "unigram_perplexity": math.exp(-unigram[held_out].mean()),
         "unknown": corpus.unknown,
         "unknown_share": (held_out == UNKNOWN_ID).float().mean().item(),
@@ -187,7 +176,7 @@ def _show(report: dict[str, Any]) -> None:
         f"{work} in {report['seconds']:.0f} s on {report['device']}; backend: {report['backend']}"
     )
     print(
-        f"Held-out perplexity: {report['perplexity']:.1f} (frequencies alone: "
+        f"Held-out perplexity: {perplexity.in_words(report, 1)} (frequencies alone: "
         f"{report['unigram_perplexity']:.1f}) on {report['tokens']:,} tokens, "
         f"{report['unknown_share']:.0%} of them unknown"
     )
@@ -195,26 +184,34 @@ def _show(report: dict[str, Any]) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    earlier = _earlier_run(options)
-    if earlier is None:
-        architecture, recipe = settings.new_settings(options)
-    else:
+    with run_folder.claimed(options) as earlier:
+        return _train(options, earlier)
+
+
+def _train(options: argparse.Namespace, earlier: Checkpoint | None) -> int:
+    source = earlier
+    if earlier is not None:
         architecture, recipe = earlier.architecture, settings.resumed_recipe(options, earlier)
+    elif options.fine_tune:
+        require_library("safetensors", "--fine-tune")
+        source = load_checkpoint(options.fine_tune)
+        source.architecture, recipe = settings.fine_tuning_settings(options, source)
+        architecture = source.architecture
+    else:
+        architecture, recipe = settings.new_settings(options)
     with _processes(options) as (device, backend):
-        corpus = _corpus(options, recipe, earlier)
+        corpus = _corpus(options, recipe, source, resumes=earlier is not None)
         runs.require_room(architecture, recipe, corpus, device)
-        if options.out:
-            options.out.mkdir(parents=True, exist_ok=True)
-            check_output("--out", options.out / INDEX)
         start, steps = time.monotonic(), 0
-        model = earlier.model(device) if earlier else runs.new_model(architecture, recipe, corpus)
+        model = source.model(device) if source else runs.new_model(architecture, recipe, corpus)
         checkpoint = earlier or Checkpoint(architecture, recipe, corpus.vocabulary, corpus.digest())
         checkpoint.recipe = recipe
         if isinstance(model, LanguageModel):
             steps = _fit(options, model.to(device), checkpoint, corpus)
         elif options.out and _leads():
             checkpoint.hold(model, {})
-            checkpoint.validation = [(0, evaluation.mean_loss(model, recipe, corpus.held_out))]
+            loss = evaluation.mean_loss(model, recipe, corpus.held_out)
+            checkpoint.validation = [(0, loss)] if math.isfinite(loss) else []
             save_checkpoint(options.out, checkpoint)
             (options.out / PLOT).unlink(missing_ok=True)  # that of a run which this replaces
         if not _leads():

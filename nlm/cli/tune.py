@@ -12,7 +12,7 @@ from nlm.bench.memory import needed_bytes, require_room
 from nlm.bench.ops import OPS
 from nlm.bench.report.text import duration, figure, markdown
 from nlm.cli import selection
-from nlm.cli.arguments import UsageError, add_common, check_output
+from nlm.cli.arguments import UsageError, add_common, check_outputs
 from nlm.cli.progress import Progress
 from nlm.kernels.runtime import tiles
 from nlm.kernels.runtime.chips import chip_of
@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
     runner = selection.open_runner(options)
     if runner.backend == "torch":
         raise UsageError(f"{runner.device} runs no kernel to tune; `nlm doctor` says why")
-    check_output("--out", options.out)
+    check_outputs({"--out": options.out})
     if options.out:
         _table_at(options.out)
     # A simulated chip must not lend its name to a table that a real one would load.

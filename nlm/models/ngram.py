@@ -1,4 +1,5 @@
-"""The count baseline: interpolated modified Kneser-Ney (Chen and Goodman, 1998), or add-δ.
+"""The count baseline: interpolated modified Kneser-Ney (Chen and Goodman, 1998), add-δ, or
+plain relative frequencies, which give anything unseen after a known context a probability of 0.
 
 Each order is one sorted array. An n-gram's key is V times the place of its first n - 1 tokens in
 the order below, plus its last token, so counting is a sort and a lookup is a binary search.
@@ -10,7 +11,7 @@ from torch import Tensor
 from nlm.models.architecture import Architecture
 from nlm.models.composition import State
 
-SMOOTHINGS = ("kneser-ney", "add-delta")
+SMOOTHINGS = ("kneser-ney", "add-delta", "none")
 USUAL_DISCOUNTS = (0.5, 1.0, 1.5)  # where a text is too small to estimate them from
 BYTES_TO_COUNT, BYTES_IN_AN_ORDER = 64, 48  # for each token, at the most
 
@@ -52,7 +53,8 @@ class NGramModel:
                 taken = _discounts(counts)[counts.clamp(max=3)]
                 kept, left = counts - taken, contexts.bincount(taken, size).double()
             else:
-                kept, left = counts.double(), torch.full_like(totals, a.delta * self.V)
+                delta = a.delta if a.smoothing == "add-delta" else 0.0
+                kept, left = counts.double(), torch.full_like(totals, delta * self.V)
                 totals = totals + left
             own = (kept / totals[contexts]).nan_to_num_(0.0)
             self.orders.append((keys, own, (left / totals).nan_to_num_(1.0)))

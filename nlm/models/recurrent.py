@@ -1,10 +1,8 @@
 """Elman, GRU and LSTM compositions."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
-from nlm.layers.recurrent import GRU, LSTM, RNN
+from nlm.layers.recurrent import Recurrent
 from nlm.models.architecture import Architecture
 from nlm.models.composition import Composition, State
 
@@ -13,10 +11,10 @@ class Recurrence(Composition):
     def __init__(self, a: Architecture) -> None:
         super().__init__()
         self.width, self.dropout = a.hidden, nn.Dropout(a.dropout)
-        options: dict[str, Any] = {"nonlinearity": a.activation} if a.activation else {}
-        self.layers = {"rnn": RNN, "gru": GRU, "lstm": LSTM}[a.model](
-            a.features, a.hidden, a.layers, bias=a.bias, batch_first=True,
-            dropout=a.dropout if a.layers > 1 else 0.0, **options,
+        cell = (a.activation or "tanh") if a.model == "rnn" else a.model
+        self.layers = Recurrent(
+            cell, a.features, a.hidden, a.layers, bias=a.bias, batch_first=True,
+            dropout=a.dropout if a.layers > 1 else 0.0,
         )  # fmt: skip
 
     def forward(self, ids: Tensor, embedding: nn.Embedding, state: State) -> tuple[Tensor, State]:

@@ -11,18 +11,23 @@ from pathlib import Path
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft to write. A kill at any moment, or a second writer, leaves `path` whole."""
-    path = path.resolve()
-    if path.exists() and not path.is_file():  # such as /dev/stdout
-        yield path
-        return
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    target = path.resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        if path.exists() and not path.is_file():  # such as /dev/stdout
+            yield path
+            return
+        try:
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:  # a full disk's names no file, and others would name the draft
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def save_text(path: Path, text: str) -> None:

@@ -34,6 +34,29 @@ def counts_of(ids: np.ndarray, V: int) -> np.ndarray:
     return sum(blocks, np.zeros(V, dtype=np.int64))
 
 
+def _hint(vocabulary: Vocabulary) -> str:
+    return "; for a language without spaces, use --tokens characters" * (vocabulary.unit == "words")
+
+
+def _check_length(ids: np.ndarray, name: str, vocabulary: Vocabulary) -> None:
+    if not ids.any():
+        raise TextError(f"{name} is empty")
+    if len(ids) < FEWEST_TOKENS:
+        needs = f"needs {FEWEST_TOKENS}{_hint(vocabulary)}"
+        raise TextError(f"{name} is too short: it has {len(ids)} tokens, and {needs}")
+
+
+def corpus_in(
+    vocabulary: Vocabulary, text: Iterable[Piece], name: str, valid: Iterable[Piece] | None
+) -> Corpus:
+    """As `make_corpus`, for a model that has its vocabulary already."""
+    ids, tokens = vocabulary.first_seen(text)
+    _check_length(ids, name, vocabulary)
+    renamed = np.arange(len(tokens), dtype=ids.dtype)
+    renamed[len(vocabulary.tokens) :] = -1
+    return _split(vocabulary, ids, renamed, len(ids) - len(ids) // 10 * (valid is None), valid)
+
+
 def make_corpus(
     text: Iterable[Piece],
     name: str,
@@ -53,13 +76,7 @@ def make_corpus(
             blank, tokens=list(dict.fromkeys([*blank.tokens, *sorted(own, key=own.get)]))
         )
     ids, tokens = blank.first_seen(text)
-    if not ids.any():
-        raise TextError(f"{name} is empty")
-    hint = "; for a language without spaces, use --tokens characters" * (blank.unit == "words")
-    if len(ids) < FEWEST_TOKENS:
-        raise TextError(
-            f"{name} is too short: it has {len(ids)} tokens, and needs {FEWEST_TOKENS}{hint}"
-        )
+    _check_length(ids, name, blank)
     cut = len(ids) - len(ids) // 10 * (hold_out and valid is None)
     counts = counts_of(ids[:cut], len(tokens))
     fewest = 0 if blank.unit == SUBWORDS else 1 if counts[UNKNOWN_ID] else 2
@@ -67,12 +84,23 @@ def make_corpus(
     kept = [0, 1, *ranked[counts[ranked] >= fewest]][:most]
     if len(kept) == 2:
         raise TextError(
-            f"none of the {blank.unit} in {name} occurs twice, so none can be learnt{hint}"
+            f"none of the {blank.unit} in {name} occurs twice, so none can be learnt{_hint(blank)}"
         )
     vocabulary = replace(blank, tokens=[tokens[id] for id in kept])
     renamed = np.full(len(tokens), -1, dtype=ids.dtype)
     renamed[kept] = np.arange(len(kept))
-    unknown = int(counts_of(ids[cut:], len(tokens))[renamed < 0].sum())
+    return _split(vocabulary, ids, renamed, cut, valid)
+
+
+def _split(
+    vocabulary: Vocabulary,
+    ids: np.ndarray,
+    renamed: np.ndarray,
+    cut: int,
+    valid: Iterable[Piece] | None,
+) -> Corpus:
+    """`renamed` has each id's place in the vocabulary, or -1."""
+    unknown = int(counts_of(ids[cut:], len(renamed))[renamed < 0].sum())
     renamed[renamed < 0] = UNKNOWN_ID
     for at in range(0, len(ids), BLOCK):
         ids[at : at + BLOCK] = renamed[ids[at : at + BLOCK]]

@@ -1,7 +1,8 @@
 """Text files, read a piece at a time."""
 
 import io
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -33,11 +34,21 @@ def pieces(file: TextIO, verbatim: bool) -> Iterator[Piece]:
         begun = False
 
 
+def _unless_full_of_nuls(text: Iterable[Piece], path: Path) -> Iterator[Piece]:
+    """UTF-16 without a byte-order mark is often valid UTF-8."""
+    nuls = characters = 0
+    for piece, ends in text:
+        nuls, characters = nuls + piece.count("\0"), characters + len(piece)
+        if nuls > 8 + characters // 20:
+            raise TextError(f"{path} is not UTF-8: it is full of NULs; save it as UTF-8")
+        yield piece, ends
+
+
 def read_pieces(path: Path, verbatim: bool = False) -> Iterator[Piece]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             try:
-                yield from pieces(file, verbatim)
+                yield from _unless_full_of_nuls(pieces(file, verbatim), path)
             except UnicodeDecodeError as error:
                 end = file.buffer.tell() if file.seekable() else 0  # type: ignore[attr-defined]
                 place = f" (at byte {end - len(error.object) + error.start})" if end else ""
@@ -50,12 +61,32 @@ def pieces_of(text: str, verbatim: bool = False) -> Iterator[Piece]:
     return pieces(io.StringIO(text, newline=None), verbatim)
 
 
-def python_manual() -> str:
-    """The language reference that ships with Python.
+def lines_of(text: Iterable[Piece]) -> Iterator[str]:
+    line = ""
+    for piece, ends in text:
+        line += piece
+        if ends:
+            yield line
+            line = ""
+
+
+def _is_prose(paragraph: str) -> bool:
+    """Tables, headings, grammar and code are not sentences, or have few plain words."""
+    words = paragraph.split()
+    plain = sum(word.rstrip(".,:;").isalpha() for word in words)
+    return bool(re.fullmatch(r"[A-Z].*[.:)]", paragraph)) and plain > max(4, 0.7 * len(words))
+
+
+def python_manual(prose_only: bool = True) -> str:
+    """The language reference that ships with Python. Release 0.1.0 trained on all of it.
 
     Its topics quote each other at length, and a repeat would leak into the held-out text.
     """
     from pydoc_data.topics import topics
 
-    paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
-    return "\n".join(dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs))
+    blocks = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
+    paragraphs: Iterable[str] = (" ".join(block.split()) for block in blocks)
+    if prose_only:
+        unmarked = (re.sub(r"\*(\w[\w -]*)\*", r"\1", p.removeprefix("* ")) for p in paragraphs)
+        paragraphs = filter(_is_prose, unmarked)
+    return "\n".join(dict.fromkeys(paragraphs))

@@ -7,6 +7,8 @@ therefore leaves a whole checkpoint, the old or the new.
 import hashlib
 import json
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,8 @@ from nlm.training.evaluation import Model
 from nlm.training.recipe import Recipe
 
 FORMAT = 1
-INDEX, PLOT = "checkpoint.json", "loss.png"
+INDEX, PLOT, LOCK = "checkpoint.json", "loss.png", ".lock"
+TENSORS, DRAFTS = f"tensors-{'[0-9a-f]' * 32}.safetensors", f".{'[0-9a-f]' * 32}.part"
 WEIGHTS = "model."
 
 
@@ -55,9 +58,22 @@ class Checkpoint:
         return model.to(device)
 
 
-def _hash_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def files_of(folder: Path) -> list[Path]:
+    """Those that a save replaces or deletes."""
+    return [folder / INDEX, folder / PLOT, *folder.glob(TENSORS)]
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Two writers would delete each other's tensors. The system frees the lock of a killed one."""
+    from filelock import FileLock, Timeout
+
+    try:
+        held = FileLock(folder / LOCK).acquire(timeout=0)
+    except Timeout as error:
+        raise CheckpointError(f"another run is writing to {folder}") from error
+    with held:
+        yield
 
 
 def _seal(record: dict[str, Any]) -> str:
@@ -69,24 +85,24 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     from safetensors.torch import save
 
     path = folder / f"tensors-{uuid.uuid4().hex}.safetensors"
-    with replacing(path) as draft:
-        draft.write_bytes(
-            save({n: t.detach().cpu().contiguous() for n, t in checkpoint.tensors.items()})
-        )
-    record = {"format": FORMAT, "tensors": path.name, "tensors_sha256": _hash_of(path)}
+    data = save({n: t.detach().cpu().contiguous() for n, t in checkpoint.tensors.items()})
+    record = {
+        "format": FORMAT,
+        "tensors": path.name,
+        "tensors_sha256": hashlib.sha256(data).hexdigest(),
+    }
     record |= {name: asdict(getattr(checkpoint, name)) for name in ("architecture", "recipe")}
     record |= {"text": checkpoint.text, "validation": checkpoint.validation}
     record |= {"vocabulary": asdict(checkpoint.vocabulary)}
+    with replacing(path) as draft:
+        draft.write_bytes(data)
     save_json(folder / INDEX, record | {"sha256": _seal(record)})
-    ours = "[0-9a-f]" * 32
-    for stale in (*folder.glob(f"tensors-{ours}.safetensors"), *folder.glob(f".{ours}.part")):
+    for stale in (*folder.glob(TENSORS), *folder.glob(DRAFTS)):
         if stale != path:
             stale.unlink()
 
 
-def load_checkpoint(folder: Path) -> Checkpoint:
-    from safetensors.torch import load_file
-
+def _read_record(folder: Path) -> dict[str, Any]:
     index = folder / INDEX
     if not index.is_file():
         raise CheckpointError(f"{folder} is no checkpoint: it has no {INDEX}")
@@ -99,11 +115,24 @@ def load_checkpoint(folder: Path) -> Checkpoint:
         raise CheckpointError(f"{index} has format {version!r}, and this nlm reads {FORMAT}")
     if sealed != _seal(record):
         raise CheckpointError(f"{index} is damaged or was edited: it does not match its hash")
-    path = folder / Path(record["tensors"]).name
-    if not path.is_file() or _hash_of(path) != record["tensors_sha256"]:
-        cause = "does not match its hash" if path.is_file() else "is missing"
-        raise CheckpointError(f"{folder} is damaged: {path.name} {cause}")
+    return record
+
+
+def load_checkpoint(folder: Path) -> Checkpoint:
+    from safetensors.torch import load
+
+    record, data = _read_record(folder), None
+    while data is None:
+        path = folder / Path(record["tensors"]).name
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:  # a run may have saved since, and deleted it
+            stale, record = record, _read_record(folder)
+            if record == stale:
+                raise CheckpointError(f"{folder} is damaged: {path.name} is missing") from None
+    if hashlib.sha256(data).hexdigest() != record["tensors_sha256"]:
+        raise CheckpointError(f"{folder} is damaged: {path.name} does not match its hash")
     settings = (Architecture(**record["architecture"]), Recipe(**record["recipe"]))
     validation = [(step, loss) for step, loss in record["validation"]]
     vocabulary = Vocabulary(**record["vocabulary"])
-    return Checkpoint(*settings, vocabulary, record["text"], validation, load_file(path))
+    return Checkpoint(*settings, vocabulary, record["text"], validation, load(data))

@@ -1,6 +1,7 @@
 """Scoring every token of a text once."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -18,6 +19,7 @@ Model = LanguageModel | NGramModel
 
 CHUNK = 512  # tokens at a time
 ADAPT_LENGTH, ADAPT_CLIP = 20, 0.25
+LARGEST_LOSS = 700.0  # whose exponential is a float
 
 
 def prepare(model: Model) -> torch.device:
@@ -57,11 +59,20 @@ def _learn(model: LanguageModel, loss: Tensor, rate: float) -> None:
     size = rate * min(1.0, ADAPT_CLIP / (norm.item() + 1e-12))
     for parameter in model.parameters():
         if parameter.grad is not None:
-            parameter.detach().sub_(parameter.grad, alpha=size)
+            parameter.detach().sub_(parameter.grad * size)
 
 
 def mean_loss(model: Model, recipe: Recipe, ids: Tensor) -> float:
     return sum(part.double().sum().item() for part in token_losses(model, recipe, ids)) / len(ids)
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < LARGEST_LOSS else math.inf
+
+
+def count_impossible(model: Model, recipe: Recipe, ids: Tensor) -> int:
+    """Tokens of probability 0, which only an n-gram model without smoothing has."""
+    return sum(int(part.isinf().sum()) for part in token_losses(model, recipe, ids))
 
 
 def sentences(ids: Tensor) -> list[Tensor]:

@@ -84,9 +84,10 @@ def train(
             continue
         loss = trainer.read_losses()
         if validates and trainer.rank == 0:
-            checkpoint.validation.append(
-                (done, evaluation.mean_loss(model, recipe, corpus.held_out))
-            )
+            held_out = evaluation.mean_loss(model, recipe, corpus.held_out)
+            if not held_out < evaluation.LARGEST_LOSS:
+                raise trainer.diverged(held_out)
+            checkpoint.validation.append((done, held_out))
         if saves and folder is not None:
             checkpoint.hold(model, trainer.tensors())
             if trainer.rank == 0:

@@ -101,12 +101,15 @@ class Trainer:
         mean = recent.mean().item()
         sizes = torch.stack([p.detach().abs().max() for p in self.model.parameters()])
         if not (mean < DIVERGED * math.log(self.V) + self.losses[0] and sizes.isfinite().all()):
-            hint = ", or --precision bfloat16" * (self.recipe.precision == "float16")
-            raise DivergedError(
-                f"training diverged by step {self.done:,}, with a loss of {mean:.3g}; "
-                f"try an --lr below {self.recipe.lr:g}{hint}"
-            )
+            raise self.diverged(mean)
         return mean
+
+    def diverged(self, loss: float) -> DivergedError:
+        hint = ", or --precision bfloat16" * (self.recipe.precision == "float16")
+        return DivergedError(
+            f"training diverged by step {self.done:,}, with a loss of {loss:.3g}; "
+            f"try an --lr below {self.recipe.lr:g}{hint}"
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         """What a run needs beside its weights, to go on with the same bits. Every rank calls."""

@@ -70,7 +70,7 @@ def test_launch_bound_shapes_are_timed_both_ways_on_a_gpu():
         ("--case cpu --op gru", "cpu is a case of linear_cross_entropy"),
         ("--out absent/r.json", "a folder that exists"),
         ("--compare absent.json", "cannot read absent.json"),
-        ("--compare a.json --out a.json", "--out would overwrite the file of --compare"),
+        ("--compare a.json --out a.json", "--out would overwrite a.json, which is an input"),
     ],
 )
 def test_it_refuses_up_front(command, arguments, cause):

@@ -7,11 +7,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 from torch.testing import assert_close
 
+from nlm.text.vocabulary import SUBWORDS, Vocabulary
 from nlm.training import checkpoint as checkpoints
 from nlm.training.checkpoint import load_checkpoint
+from nlm.training.generation import streamed
 from nlm.training.trainer import Trainer
 from tests.distributed.launch import torchrun
 
@@ -108,7 +111,103 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(report, text, 
     steps = [len(load_checkpoint(folder).tensors["losses"]) for folder in (*copies, run)]
     assert len(steps) > 5 and steps == sorted(steps) and set(steps) == {1, 2}
     checkpoints.save_checkpoint(copies[1], later)
-    assert len(list(copies[1].iterdir())) == len(list(run.iterdir())) == 3
+    assert not list(copies[1].glob("*.part")) and len(list(copies[1].glob("*.safetensors"))) == 1
+
+
+def test_a_second_run_in_one_folder_is_refused(command, report, text, run, monkeypatch):
+    line, step, others = ["train", text, *SMALL, "--steps", 2, "--out", run], Trainer.step, []
+
+    def step_beside_another_run(self):
+        monkeypatch.setattr(Trainer, "step", step)
+        others.extend(command(*line, *flag) for flag in ([], ["--resume"], ["--overwrite"]))
+        step(self)
+
+    monkeypatch.setattr(Trainer, "step", step_beside_another_run)
+    loss = report(*line)["loss"]
+    assert [(status, "another run is writing" in err) for status, _, err in others] == [
+        (2, True)
+    ] * 3
+    assert report(*line, "--resume")["loss"] == loss
+
+
+def test_a_checkpoint_can_be_read_while_it_is_replaced(run, monkeypatch):
+    later, read, saves = (
+        load_checkpoint(shutil.copytree(FORMAT_1 / "lstm", run)),
+        Path.read_bytes,
+        [],
+    )
+
+    def after_a_save(path):
+        if len(saves) < 2:
+            saves.append(path)
+            later.tensors["losses"] = torch.zeros(7 + len(saves))
+            checkpoints.save_checkpoint(run, later)
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", after_a_save)
+    assert len(load_checkpoint(run).tensors["losses"]) == 9
+
+
+def test_resuming_nothing_says_so_and_keeps_weights_that_lost_their_record(command, text, run):
+    line = ["train", text, *SMALL, "--steps", 1, "--out", run, "--resume"]
+    status, _, err = command(*line)
+    assert status == 0 and "holds no run to resume, so one starts afresh" in err
+    assert "afresh" not in command(*line)[2]
+    for name in ("checkpoint.json", "loss.png"):
+        (run / name).unlink()
+    [weights] = run.glob("*.safetensors")
+    status, _, err = command(*line)
+    assert status == 2 and "holds weights, and no checkpoint.json" in err and weights.exists()
+
+
+def test_no_output_overwrites_an_input(command, text, run, monkeypatch):
+    [weights] = shutil.copytree(FORMAT_1 / "lstm", run).glob("*.safetensors")
+    index, link = run / "checkpoint.json", run.with_name("link.png")
+    link.symlink_to(index)
+    monkeypatch.setenv("NLM_TILES", str(text))
+    before = {path: path.read_bytes() for path in (text, weights, index)}
+    for line in (
+        ["vectors", run, "--export", index],
+        ["vectors", run, "--export", run / ".." / "run" / weights.name],
+        ["vectors", run, "--plot", link],
+        ["train", index, "--out", run, "--overwrite"],
+        ["train", text, "--valid", link, "--out", run, "--overwrite"],
+        ["train", text, "--tokens", index, "--out", run, "--overwrite"],
+        ["train", text, "--fine-tune", run, "--out", run, "--overwrite"],
+        ["bench", "--compare", index, "--html", link],
+        ["bench", "--quick", "--out", text],
+        ["profile", "--trace", text],
+    ):
+        status, _, err = command(*line)
+        assert status == 2 and "would overwrite" in err, line
+    assert {path: path.read_bytes() for path in before} == before
+    assert command("vectors", run, "--export", run / "vectors.txt")[0] == 0
+
+
+def test_fine_tuning_starts_from_the_weights_and_leaves_them(report, command, text, run):
+    report("train", text, *SMALL, "--model", "gru", "--steps", 30, "--lr", 0.02, "--out", run)
+    before, tuned = {path: path.read_bytes() for path in run.iterdir()}, run.with_name("tuned")
+    text.write_text("the cat opened their books\na dog sat\n" * 60)
+    old = report("eval", run, text)["loss"]
+    line = ["train", text, "--valid", text, "--fine-tune", run]
+    assert report(*line, "--steps", 1, "--lr", 1e-9)["loss"] == pytest.approx(old)
+    assert "which lacks 10% of them" in command(*line, "--steps", 1)[2]
+
+    line += ["--dropout", 0, "--out", tuned, "--resume", "--steps"]
+    first = report(*line, 30)
+    assert first["loss"] < old / 3 and (first["steps"], first["unknown"]) == (30, 60)
+    assert report("eval", tuned, text)["loss"] == first["loss"]
+    assert report(*line, 32)["steps"] == 32
+    saved = load_checkpoint(tuned)
+    assert (saved.vocabulary, saved.recipe.lr) == (load_checkpoint(run).vocabulary, 0.02)
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+    for more, cause in (
+        ([run, "--hidden", 9], "--hidden is 9, and the run in"),
+        ([run, "--lowercase"], "--lowercase is True"),
+        ([FORMAT_1 / "ngram"], "holds n-grams"),
+        ([text], "is no checkpoint"),
+    ):
+        assert cause in command("train", text, "--fine-tune", *more)[2]
 
 
 def test_an_existing_out_is_never_overwritten_unasked(command, report, text, run):
@@ -207,3 +306,20 @@ def test_generation(report, command):
     line = ["generate", FORMAT_1 / "lstm", "--length", 200]
     one, same, other = (report(*line, "--seed", seed)["text"] for seed in (1, 1, 2))
     assert one == same != other and "<unk>" not in one
+
+
+@pytest.mark.parametrize("unit", ["words", "characters", "bytes", "sentence pieces"])
+def test_streaming_gives_the_whole_text_and_decodes_each_token_a_few_times(unit, monkeypatch):
+    line = "naïve  東京 \ufffd cat " * 100 + "sat"
+    vocabulary = Vocabulary(unit)
+    if unit not in ("words", "characters"):
+        kind = "ByteLevel" if unit == "bytes" else "SentencePiece"
+        pieces = getattr(tokenizers, f"{kind}BPETokenizer")()
+        pieces.train_from_iterator([line], vocab_size=16, show_progress=False)
+        vocabulary = Vocabulary(SUBWORDS, tokenizer_json=pieces.to_str())
+    ids, vocabulary.tokens = vocabulary.first_seen([(line, True), (line, False)])
+    prompt, drawn = ids[:1].tolist(), ids[1:].tolist()
+    decode, decoded = vocabulary.decode, []
+    monkeypatch.setattr(vocabulary, "decode", lambda ids: decoded.extend(ids) or decode(ids))
+    assert decode(prompt) + "".join(streamed(vocabulary, prompt, drawn)) == decode(prompt + drawn)
+    assert len(decoded) < 10 * len(ids)

@@ -7,10 +7,14 @@ import pytest
 import torch
 
 import nlm
+from nlm.bench.case import Case
+from nlm.bench.dry_run import events_of
 from nlm.bench.profile import live, nsight
 from nlm.bench.profile.trace import Kernel, kernels_in
 from nlm.functional.backends import HAS_TRITON
+from nlm.functional.head.plan import Plan
 from nlm.kernels.runtime.chips import TARGETS
+from nlm.kernels.runtime.events import Launch
 from nlm.kernels.runtime.occupancy import occupancy
 from tests.bench.samples import CASE
 from tests.kernels.names import KERNELS
@@ -90,6 +94,16 @@ def test_a_target_needs_no_gpu(command):
         "sm_86",
     )[1]
     assert "walk-tanh is stepped" in out and "| nlm_walk | 7 " in out
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype, plan", [("bfloat16", Plan.CHUNKS), ("float16", Plan.RECOMPUTE)])
+def test_a_divergence_names_the_plan_that_runs(dtype, plan):
+    case = Case("", "linear_kl_div", 64, 32, 500, dtype)
+    events = events_of(case, TARGETS["sm_90"])
+    surveys = sum(isinstance(each, Launch) and each.kernel == "nlm_survey" for each in events)
+    assert surveys == (2 if plan is Plan.CHUNKS else 4)
+    assert [each for each in events if isinstance(each, Plan)][-1] is plan
 
 
 def test_occupancy_follows_the_scarcest_resource():

@@ -5,10 +5,12 @@ import math
 
 import pytest
 import tokenizers
+import torch
 
 from nlm.cli.main import main
 from nlm.models.language import COMPOSITIONS
 from nlm.text.reading import python_manual
+from nlm.training.checkpoint import load_checkpoint
 from nlm.training.recipe import PRESETS, Recipe, settings_from
 from nlm.training.trainer import rate_at
 
@@ -46,7 +48,9 @@ def test_with_no_file_it_reads_pythons_manual(capsys):
     out = capsys.readouterr().out
     assert "backend: " in out and "Held-out perplexity: " in out and "Sample:\n" in out
     lines = python_manual().splitlines()
-    assert len(lines) == len(set(lines)) > 1000
+    assert len(lines) == len(set(lines)) > 500
+    for mark in ("| |", "---", "===", ">>> ", "::="):
+        assert mark in python_manual(prose_only=False) and mark not in python_manual()
 
 
 @pytest.mark.parametrize("unit", ["words", "characters"])
@@ -69,8 +73,10 @@ def test_a_file_as_people_save_it_gives_the_same_result(train, unit):
         ("one two three", "text.txt is too short: it has 4 tokens, and needs 100"),
         (" ".join(map(str, range(200))), "occurs twice"),
         (TEXT.encode("utf-16"), "text.txt is not UTF-8 (at byte 0)"),
+        (TEXT.replace("ï", "i").encode("utf-16-le"), "is not UTF-8: it is full of NULs"),
+        (bytes(4096), "it is full of NULs"),
     ],
-    ids=["missing", "empty", "blank", "short", "no repeats", "utf-16"],
+    ids=["missing", "empty", "blank", "short", "no repeats", "utf-16", "unmarked utf-16", "zeros"],
 )
 def test_a_bad_file_gets_its_cause(train, content, cause):
     status, out, err = train(content)
@@ -87,6 +93,46 @@ def test_bad_options_get_their_cause(train, tmp_path, capsys):
     assert "'0' is not a positive whole number" in capsys.readouterr().err
 
 
+def test_a_stray_nul_is_a_character(train):
+    assert train("\0\n" + TEXT + "\0", "--model", "ngram")[0] == 0
+
+
+def test_a_sigmoid_rnn_learns_and_follows_its_formula(report, text, tmp_path):
+    line = ["train", text, "--activation", "sigmoid", *SMALL, "--lr", 0.03, "--steps", 100]
+    assert report(*line, "--out", tmp_path / "run")["perplexity"] < 1.3
+    model = load_checkpoint(tmp_path / "run").model(torch.device("cpu"))
+    x, layers = model.embedding.weight[None, :2], model.composition.layers
+    h = torch.zeros(48)
+    for token in x[0]:
+        z = layers.weight_ih_l0 @ token + layers.weight_hh_l0 @ h
+        h = torch.sigmoid(z + layers.bias_ih_l0 + layers.bias_hh_l0)
+    torch.testing.assert_close(model.compose(torch.tensor([[0, 1]]), [])[0][0, -1], h)
+
+
+def test_without_smoothing_one_unseen_bigram_makes_the_perplexity_infinite(
+    report, command, text, tmp_path
+):
+    (unseen := tmp_path / "unseen.txt").write_text("the students opened their books\nthe mat\n")
+    line = ["train", text, "--model", "ngram", "--order", 2, "--valid"]
+    assert 1 < report(*line, unseen)["perplexity"] < 10
+    assert report(*line, text, "--smoothing", "none")["loss"] == pytest.approx(math.log(4) / 14)
+    line += [unseen, "--smoothing", "none"]
+    for found in (
+        report(*line, "--out", tmp_path / "run"),
+        report("eval", tmp_path / "run", unseen),
+    ):
+        assert (found["perplexity"], found["loss"], found["impossible"]) == (None, None, 1)
+    assert "Infinity" not in (tmp_path / "run/checkpoint.json").read_text("utf-8")
+    assert "perplexity: infinite, since 1 tokens have probability 0" in command(*line)[1]
+    shown = command("eval", tmp_path / "run", unseen, "--sentences")[1].splitlines()
+    assert [each.split()[0] for each in shown] == ["5.00e-1", "0", "Perplexity:"]
+
+
+def test_a_word_that_only_rare_words_follow_still_has_a_sample(train):
+    text = "".join(f"dear {number}\n" for number in range(99))
+    assert "dear <unk>\n" in train(text, "--model", "ngram", "--smoothing", "none")[1]
+
+
 def test_escape_codes_in_the_text_stay_text(train):
     out = train("\x1b[2J \x1b[31mred\n" * 60, "--steps", "2")[1]
     assert "\x1b" not in out and "\\x1b[" in out
@@ -96,7 +142,7 @@ def test_escape_codes_in_the_text_stay_text(train):
     "options, cause",
     [
         ("--model lstm --activation relu", "--model lstm takes none"),
-        ("--model rnn --activation glu", "takes tanh, relu"),
+        ("--model rnn --activation glu", "takes tanh, relu, sigmoid"),
         ("--model gru --layers 0", "--layers is 0"),
         ("--model transformer --hidden 12", "multiple of twice --heads"),
         ("--steps 1 --epochs 1", "not both"),

@@ -41,6 +41,8 @@ def textbook(a, ids):
         total, own = sum(seen.values()), seen.get(word, 0)
         if a.smoothing == "add-delta":
             return (own + a.delta) / (total + a.delta * V)
+        if a.smoothing == "none":
+            return own / total if total else 1 / V
         lower = p(word, history[1:]) if history else 1 / V
         left = sum(discounts[n][min(c, 3)] for c in seen.values())
         return (own - discounts[n][min(own, 3)] + left * lower) / total if total else lower
