@@ -144,7 +144,7 @@ class Op:
     work: Callable[[Case], Work]
     peers: tuple[Peer, ...] = ()
     stepper: Callable[[Forward, Tensors], Step] = stepper
-    tf32: Any = torch.backends.cuda.matmul  # the setting that its float32 products follow
+    tf32: Any = torch.backends.cuda.matmul  # the setting that its float32 matmuls follow
     stand_in: Callable[[Case], Case] | None = None  # its kernels, if it cannot run on meta tensors
     needs: str | None = None  # a library
 

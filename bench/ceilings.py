@@ -9,7 +9,7 @@ from nlm.bench.case import Case
 from nlm.bench.measure import takes_tf32
 from nlm.bench.ops import OPS
 from nlm.bench.timer import time_interleaved
-from nlm.fallback import onednn
+from nlm.common import onednn
 
 TF32 = "tf32"
 
@@ -17,7 +17,7 @@ TF32 = "tf32"
 @dataclass
 class Ceilings:
     bandwidth: float  # bytes a second that a large copy reads and writes
-    flops: dict[str, float] = field(default_factory=dict)  # of a large product, by dtype
+    flops: dict[str, float] = field(default_factory=dict)  # of a large matmul, by dtype
     tf32: list[str] = field(default_factory=list)  # the ops whose float32 may use TF32
 
     def flops_for(self, case: Case) -> float:

@@ -18,7 +18,7 @@ from nlm.kernels.runtime.events import Launch, listening
 
 _HEAD = Case("loss", LOSS, 20, 32, 136, bias=True)
 _DECODE = replace(_HEAD, rows=4, backward=False)
-SPLIT_LAYER = Case("lstm, split across SMs", "lstm", 4, 32, 136, bias=True, steps=3)
+MULTI_SM_LAYER = Case("lstm, multi-SM", "lstm", 4, 32, 136, bias=True, steps=3)
 CASES = (
     _HEAD,
     replace(_HEAD, name="loss, every option", every_option=True),
@@ -33,7 +33,7 @@ CASES = (
     replace(_DECODE, name="nucleus", op=SAMPLE, top_p=0.9),
     *(Case(op, op, 4, 32, 32, bias=True) for op in ("rnn_step", "gru_step", "lstm_step")),
     *(Case(op, op, 4, 32, 32, bias=True, steps=3) for op in ("rnn", "gru", "lstm")),
-    SPLIT_LAYER,
+    MULTI_SM_LAYER,
     Case("gated_linear", "gated_linear", 20, 32, 32, bias=True),
     *(Case(op, op, 2, 16, 32, steps=3) for op in ("window_linear", "selective_scan")),
 )
@@ -55,10 +55,10 @@ def _check(backend: str, device: torch.device, case: Case) -> Check:
         row = measure(case, {name: everyone[name] for name in (EAGER, OURS)}, device, None)[1]
     kernels = list(dict.fromkeys(event.kernel for event in events if isinstance(event, Launch)))
     failure = None if ran(row) else row.note
-    if kernels and case == SPLIT_LAYER:
-        from nlm.kernels.recurrent.walk import unsplit
+    if kernels and case == MULTI_SM_LAYER:
+        from nlm.kernels.recurrent.time_loop import multi_sm_failures
 
-        failure = failure or unsplit.get(torch.empty(0, device=device).device)
+        failure = failure or multi_sm_failures.get(torch.empty(0, device=device).device)
     return Check(case.name, case.op, kernels, row.error, failure)
 
 

@@ -1,4 +1,4 @@
-"""A case on meta tensors: what it would choose and launch on a chip, present or not."""
+"""A case on meta tensors: what it would choose and launch on a GPU, present or not."""
 
 import contextlib
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,8 +8,8 @@ import torch
 import nlm
 from nlm.bench.case import Case
 from nlm.bench.ops import OPS
-from nlm.kernels.runtime.chips import Chip, simulate
 from nlm.kernels.runtime.events import listening
+from nlm.kernels.runtime.gpus import GPUSpec, simulate
 from nlm.kernels.runtime.tiles import Problem, Tile, force
 
 if TYPE_CHECKING:
@@ -23,19 +23,19 @@ class Variant(NamedTuple):
     forced: tuple[Tile, Problem] | None = None
 
 
-def events_of(case: Case, chip: Chip) -> list[object]:
+def events_of(case: Case, gpu: GPUSpec) -> list[object]:
     if stand_in := OPS[case.op].stand_in:
         case = stand_in(case)
     op = OPS[case.op]
-    with simulate(chip), nlm.backend("triton"), listening() as events:
+    with simulate(gpu), nlm.backend("triton"), listening() as events:
         op.entrant(op.ours)(case, op.tensors(case, torch.device("meta")))()
     return events
 
 
-def compile_case(variant: Variant, chip: Chip) -> tuple[list[object], list["Compiled"]]:
+def compile_case(variant: Variant, gpu: GPUSpec) -> tuple[list[object], list["Compiled"]]:
     """The events, and the kernel of each `Launch` among them. Also fills Triton's disk cache."""
     from nlm.kernels.runtime.offline import compiling_for
 
     tiling = force(*variant.forced) if variant.forced else contextlib.nullcontext()
-    with compiling_for(chip) as compiled, tiling:
-        return events_of(variant.case, chip), compiled
+    with compiling_for(gpu) as compiled, tiling:
+        return events_of(variant.case, gpu), compiled

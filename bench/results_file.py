@@ -27,7 +27,7 @@ class Results:
     ceilings: Ceilings | None = None
 
     def floor(self, case: Case) -> float | None:
-        """Seconds: the bare products where those were timed, and otherwise the roofline's."""
+        """Seconds: the bare matmuls where those were timed, and otherwise the roofline's."""
         if timed := row_of(self.cases[case], FLOOR).seconds:
             return timed
         return max(self.ceilings.limits(case).values()) if self.ceilings else None

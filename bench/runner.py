@@ -14,7 +14,7 @@ import nlm
 from nlm.bench.dry_run import Variant, compile_case
 from nlm.bench.pool import NOT_RUN, Outcome, attempt, run_jobs
 from nlm.functional.backends import chosen_backend, describe
-from nlm.kernels.runtime.chips import Chip, chip_of
+from nlm.kernels.runtime.gpus import GPUSpec, gpu_of
 
 PATIENCE = 240.0  # seconds for one job
 
@@ -26,8 +26,8 @@ def _within(backend: str, device: torch.device, function: Callable[[Any], Any], 
         return function(job)
 
 
-def _precompile(chip: Chip, variant: Variant) -> None:
-    compile_case(variant, chip)
+def _precompile(gpu: GPUSpec, variant: Variant) -> None:
+    compile_case(variant, gpu)
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Runner:
         """Compile on every core, within a `share` of the time that is left."""
         now = time.monotonic()
         return run_jobs(
-            functools.partial(_precompile, chip_of(self.device)),
+            functools.partial(_precompile, gpu_of(self.device)),
             variants,
             deadline=now + share * (self.deadline - now),
             patience=PATIENCE,

@@ -16,8 +16,8 @@ from nlm.bench.measure import Row, measure, ran
 from nlm.bench.ops import OPS
 from nlm.bench.runner import Runner
 from nlm.bench.standing import FASTER, verdict
-from nlm.kernels.runtime.chips import Chip
 from nlm.kernels.runtime.events import listening
+from nlm.kernels.runtime.gpus import GPUSpec
 from nlm.kernels.runtime.tiles import Choice, Problem, Tile, force, table_as_json
 from nlm.system.files import save_json
 
@@ -37,14 +37,14 @@ class Finding(NamedTuple):
     best: Tile | None
 
 
-def searches_for(cases: list[Case], chip: Chip) -> list[Search]:
+def searches_for(cases: list[Case], gpu: GPUSpec) -> list[Search]:
     """Each problem that the cases pose, in the first case that poses it."""
     searches: dict[Problem, Search] = {}
     for case in cases:
         stand_in = OPS[case.op].stand_in
         case = stand_in(case) if stand_in else case
         timed = in_graph(case) if is_launch_bound(case) else case  # a tile changes no host time
-        for event in events_of(case, chip):
+        for event in events_of(case, gpu):
             if isinstance(event, Choice) and len(event.candidates) > 1:
                 searches.setdefault(event.problem, Search(timed, event.problem, event.candidates))
     return list(searches.values())
@@ -65,7 +65,7 @@ def _on_tile(tile: Tile, problem: Problem, case: Case, tensors: Tensors) -> Step
     with listening() as events:
         first = seeded()
     if (problem, tile) not in [event[:2] for event in events if isinstance(event, Choice)]:
-        raise NotImplementedError("it does not fit the chip")
+        raise NotImplementedError("it does not fit the GPU")
     for _ in range(REPEATS if first[0].is_cuda else 1):
         if not all(map(torch.equal, first, seeded())):
             raise ArithmeticError("two runs gave different bits")
@@ -97,6 +97,6 @@ def run_searches(searches: list[Search], runner: Runner) -> Iterator[Finding]:
         yield Finding(search, rows, best_tile(search.tiles, rows))
 
 
-def save_entry(folder: Path, chip: str, key: str, tile: Tile) -> None:
-    name = hashlib.sha256(f"{chip}\n{key}".encode()).hexdigest()[:16]
-    save_json(folder / f"{name}.json", table_as_json({chip: {key: tile}}))
+def save_entry(folder: Path, gpu: str, key: str, tile: Tile) -> None:
+    name = hashlib.sha256(f"{gpu}\n{key}".encode()).hexdigest()[:16]
+    save_json(folder / f"{name}.json", table_as_json({gpu: {key: tile}}))

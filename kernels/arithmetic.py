@@ -25,7 +25,7 @@ def rows_at(base: tl.tensor, rows: tl.tensor, stride: tl.tensor, ALIGN: tl.const
 
 
 @triton.jit
-def quick_tanh(x: tl.tensor) -> tl.tensor:
+def fast_tanh(x: tl.tensor) -> tl.tensor:
     """tanh as 1 - 2 / (exp(2x) + 1), to an absolute error of about 3e-7.
 
     A squared rsqrt is two instructions, where a division is five.
@@ -60,7 +60,7 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_product(
+def matmul_accumulate(
     total: tl.tensor,
     a_rows: tl.tensor,
     a_mask: tl.tensor,

@@ -9,7 +9,7 @@ import nlm
 from nlm.functional.backends import HAS_TRITON
 
 GPU = torch.cuda.is_available()
-EMULATED = os.environ.get("NLM_EMULATE")  # a chip, such as sm_90, whose PTX tests/emulator runs
+EMULATED = os.environ.get("NLM_EMULATE")  # a GPU, such as sm_90, whose PTX tests/emulator runs
 if not (GPU or EMULATED):
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -48,7 +48,7 @@ def no_tuned_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=bool(EMULATED))
 def emulator():
-    from nlm.kernels.runtime.chips import TARGETS
+    from nlm.kernels.runtime.gpus import TARGETS
     from tests.emulator.driver import emulating
 
     with emulating(TARGETS[EMULATED]):
@@ -78,7 +78,7 @@ def watch_kernels(route, monkeypatch):
     """Record every launch, and make the fallback fail if it is reached."""
     from nlm.fallback.head import launchers as head
     from nlm.fallback.mixing import linear, scan
-    from nlm.fallback.recurrent import cells, native, walk
+    from nlm.fallback.recurrent import cells, native, time_loop
     from nlm.kernels.head import exponentials, launchers
 
     kind = type(exponentials.nlm_exponentials)
@@ -92,8 +92,13 @@ def watch_kernels(route, monkeypatch):
         pytest.fail("the fallback ran in a test of the kernels")
 
     monkeypatch.setattr(kind, "run", run)
-    twins = [(cells, "advance"), (native, "run"), (walk, "walk"), (linear, "activated_product")]
-    for module, name in (*twins, (scan, "scan"), (scan, "scan_back")):
+    fallbacks = [
+        (cells, "step_forward"),
+        (native, "run"),
+        (time_loop, "recurrent_forward"),
+        (linear, "activated_matmul"),
+    ]
+    for module, name in (*fallbacks, (scan, "scan"), (scan, "scan_backward")):
         monkeypatch.setattr(module, name, forbidden)
     for name in launchers.__all__:
         monkeypatch.setattr(head, name, forbidden)

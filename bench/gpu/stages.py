@@ -24,7 +24,7 @@ from nlm.bench.runner import Runner
 from nlm.bench.standing import best_peer, row_of, speed
 from nlm.bench.suite import is_missing
 from nlm.bench.tune import searches_for
-from nlm.kernels.runtime.chips import chip_of
+from nlm.kernels.runtime.gpus import gpu_of
 from nlm.kernels.runtime.tiles import load_table
 from nlm.system.files import save_json
 from nlm.system.memory import capacity
@@ -98,11 +98,11 @@ class Stages:
 
     def _cases_to_tune(self) -> list[Case]:
         tables = load_table(self.tiles).values() if self.tiles.exists() else ()
-        tuned, chip = {key for entries in tables for key in entries}, chip_of(self.device)
+        tuned, gpu = {key for entries in tables for key in entries}, gpu_of(self.device)
         return [
             case
             for case in self.feasible
-            if any(s.problem.key() not in tuned for s in searches_for([self._as_run(case)], chip))
+            if any(s.problem.key() not in tuned for s in searches_for([self._as_run(case)], gpu))
         ]
 
     def tune(self, deadline: float) -> Report:

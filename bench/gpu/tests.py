@@ -23,7 +23,7 @@ SUITE = (
     "tests/contract",
     "tests/functional",
     "tests/kernels/test_every_tile.py",
-    "tests/kernels/test_regimes.py",
+    "tests/kernels/test_strategies.py",
     "tests/kernels/test_self_check.py",
     "tests/layers/test_recurrent.py",
     "tests/layers/test_recurrent_options.py",

@@ -24,7 +24,7 @@ from nlm.bench.case import (
 from nlm.bench.check import in_float64
 from nlm.bench.ops import head_check as check
 from nlm.bench.ops import head_peers as peers
-from nlm.fallback import onednn
+from nlm.common import onednn
 from nlm.reference import exact, plain
 
 LOSS, LOGPROBS, KL = "linear_cross_entropy", "linear_logprobs", "linear_kl_div"
@@ -76,26 +76,26 @@ def work(case: Case) -> Work:
     return Work(flops, values * case.torch_dtype.itemsize, N, copies * N * V, checked)
 
 
-def product(a: Tensor, b: Tensor, out: Tensor) -> None:
+def gemm(a: Tensor, b: Tensor, out: Tensor) -> None:
     """The fastest that the device's libraries have."""
     if onednn.suits(a, b, out):
-        onednn.product(a, b, out, accumulate=False)
+        onednn.gemm(a, b, out, accumulate=False)
     else:
         torch.mm(a, b, out=out)
 
 
-def bare_products(case: Case, tensors: Tensors) -> Forward:
-    """The products of the counted tokens alone, on a vocabulary trimmed to an aligned size."""
+def bare_gemms(case: Case, tensors: Tensors) -> Forward:
+    """The matmuls of the counted tokens alone, on a vocabulary trimmed to an aligned size."""
     x = tensors["input"].detach()[: max(round(case.rows * (1 - case.ignored)), 1)]
     weight = tensors["linear_weight"].detach()[: case.width // 64 * 64 or None]
     logits, dx, dw = x.new_empty(len(x), len(weight)), torch.empty_like(x), torch.empty_like(weight)
 
     def products() -> Tensor:
-        product(x, weight.T, logits)
+        gemm(x, weight.T, logits)
         if case.backward:
-            product(logits, weight, dx)
+            gemm(logits, weight, dx)
             if not case.frozen:
-                product(logits.T, x, dw)
+                gemm(logits.T, x, dw)
         return logits
 
     return products
@@ -123,7 +123,7 @@ def _op(name: str, word: str, judge: Any, *others: Peer) -> Op:
     return Op(name, family, word, sizes, inputs, ours, eager, judge, work, everyone)
 
 
-PRODUCTS = Peer(FLOOR, bare_products, plain=True)
+PRODUCTS = Peer(FLOOR, bare_gemms, plain=True)
 OPS = (
     _op(
         LOSS,

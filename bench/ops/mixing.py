@@ -1,4 +1,4 @@
-"""Activated products and the selective scan."""
+"""Activated matmuls and the selective scan."""
 
 import functools
 from typing import Any
@@ -80,8 +80,8 @@ _LINEAR += ((Peer(COMPILED, compiled(eager), plain=True),),)
 _SIZES = {"N": "rows", "D": "features", "H": "width"}
 _SCAN_SIZES = {"B": "rows", "T": "steps", "H": "width", "S": "features"}
 OPS = (
-    Op(GATED, "activated products", "gated", _SIZES, *_LINEAR),
-    Op(WINDOW, "activated products", "window", _SIZES | {"K": "steps"}, *_LINEAR),
+    Op(GATED, "matmuls with an activation", "gated", _SIZES, *_LINEAR),
+    Op(WINDOW, "matmuls with an activation", "window", _SIZES | {"K": "steps"}, *_LINEAR),
     Op(
         SCAN, "the selective scan", "scan", _SCAN_SIZES,
         scan_inputs, ours, eager, in_float64(eager), scan_work,

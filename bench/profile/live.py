@@ -22,7 +22,7 @@ SHOWN = 15  # kernels
 FAR = 0.25  # of a ceiling. Below this, that ceiling is not what holds the work back.
 BOUNDS = {
     "host": "the host: Python and launches take longer than the kernels",
-    "compute": "compute: the products come nearest to their ceiling",
+    "compute": "compute: the matmuls come nearest to their ceiling",
     "memory": "memory: the traffic comes nearest to its ceiling",
     "latency": "latency: the kernels are far from both ceilings, so too small or waiting",
 }

@@ -1,4 +1,4 @@
-"""What a case would launch on a chip that need not be present."""
+"""What a case would launch on a GPU that need not be present."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ from nlm.bench.case import Case
 from nlm.bench.dry_run import Variant, compile_case
 from nlm.bench.report.text import figure, markdown
 from nlm.functional.head.plan import Plan
-from nlm.kernels.runtime.chips import Chip
 from nlm.kernels.runtime.events import Launch
+from nlm.kernels.runtime.gpus import GPUSpec
 from nlm.kernels.runtime.occupancy import occupancy
 from nlm.kernels.runtime.tiles import Choice
 
@@ -15,22 +15,22 @@ PRODUCTS = ("tcgen05.mma", "wgmma", "mma.sync", "v_mfma")
 
 
 def _plan(events: list[object]) -> str | None:
-    from nlm.kernels.recurrent.regimes import regime_of
+    from nlm.kernels.recurrent.strategies import strategy_of
 
     plans = [event.value for event in events if isinstance(event, Plan)][-1:]
     for event in events:
-        if isinstance(event, Choice) and event.problem.kernel.startswith("walk-"):
-            plans.append(f"{event.problem.kernel} is {regime_of(event.tile)}")
+        if isinstance(event, Choice) and "-layer-" in event.problem.kernel:
+            plans.append(f"{event.problem.kernel} is {strategy_of(event.tile)}")
     return "; ".join(dict.fromkeys(plans)) or None
 
 
-def inspect_case(job: tuple[Case, Chip]) -> dict[str, Any]:
-    case, chip = job
-    events, compiled = compile_case(Variant(case), chip)
+def inspect_case(job: tuple[Case, GPUSpec]) -> dict[str, Any]:
+    case, gpu = job
+    events, compiled = compile_case(Variant(case), gpu)
     kernels: dict[object, dict[str, Any]] = {}
     launches = (event for event in events if isinstance(event, Launch))
     for launch, kernel in zip(launches, compiled, strict=True):
-        resident = occupancy(chip, kernel.warps, kernel.registers, kernel.shared_memory)
+        resident = occupancy(gpu, kernel.warps, kernel.registers, kernel.shared_memory)
         facts = {
             "name": kernel.name,
             "launches": 0,
@@ -44,7 +44,7 @@ def inspect_case(job: tuple[Case, Chip]) -> dict[str, Any]:
         }
         kernels.setdefault((kernel, launch.programs), facts)["launches"] += launch.times
     tiles = {e.problem.key(): str(e.tile) for e in events if isinstance(e, Choice)}
-    target = {"target": chip.arch, "chip": chip.name, "plan": _plan(events), "tiles": tiles}
+    target = {"target": gpu.arch, "chip": gpu.name, "plan": _plan(events), "tiles": tiles}
     return target | {"kernels": list(kernels.values())}
 
 

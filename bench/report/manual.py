@@ -8,7 +8,7 @@ from nlm.bench.report import tables
 from nlm.bench.report.text import figure, heading, literal, markdown
 from nlm.bench.results_file import Results, load_results
 from nlm.bench.standing import best_peer, row_of, speed, verdict
-from nlm.kernels.runtime.chips import TARGETS
+from nlm.kernels.runtime.gpus import TARGETS
 from nlm.system.files import save_text
 
 HEADLINES = {
@@ -39,7 +39,7 @@ def headline(runs: list[Results]) -> str:
                 peaks = " / ".join(tables.mebibytes(row.peak_bytes) for row in (ours, peer))
                 cells.append([*work, *standing, peaks])
     devices = " ".join(results.environment["device"] for results in runs)
-    never = [chip.name for chip in TARGETS.values() if not re.search(rf"\b{chip.name}\b", devices)]
+    never = [gpu.name for gpu in TARGETS.values() if not re.search(rf"\b{gpu.name}\b", devices)]
     return f"{markdown(cells)}\n\nNever measured: {', '.join([*never, 'and any other GPU'])}."
 
 

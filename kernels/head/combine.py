@@ -7,8 +7,8 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import LOG2_E, log1p
 from nlm.kernels.head.exponentials import exponentials
-from nlm.kernels.head.operands import Extras, Head, Partials, Totals
-from nlm.kernels.head.scores import LOWEST, times_slope
+from nlm.kernels.head.logits import LOWEST, times_slope
+from nlm.kernels.head.operands import Epilogue, Head, Partials, Totals
 from nlm.kernels.runtime.launch import count_tiles, launch
 
 PARTIALS = tl.constexpr(512)  # read in one step
@@ -17,7 +17,7 @@ SPAN = 4096  # stored values rescaled in one step
 
 @triton.jit
 def _merge(
-    shifts: tl.tensor, sums: tl.tensor, tiles: tl.tensor, coldness: tl.tensor, least: tl.tensor
+    shifts: tl.tensor, sums: tl.tensor, tiles: tl.tensor, logit_scale: tl.tensor, least: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One token's highest shift (or `least`), its lowest, and its whole sum under the highest."""
     lane = tl.arange(0, PARTIALS)
@@ -28,20 +28,20 @@ def _merge(
         shift = tl.load(shifts + start + lane, inside, LOWEST)
         highs = tl.maximum(highs, shift)
         lows = tl.where(inside, tl.minimum(lows, shift), lows)
-    highest = tl.maximum(tl.max(highs, 0), least)
+    row_max = tl.maximum(tl.max(highs, 0), least)
     terms = tl.zeros((PARTIALS,), tl.float32)
     for start in range(0, tiles, PARTIALS):
         inside = start + lane < tiles
-        below = tl.load(shifts + start + lane, inside, LOWEST) - highest
-        terms += tl.load(sums + start + lane, inside, 0.0) * tl.exp2(below * (coldness * LOG2_E))
-    return highest, tl.min(lows, 0), tl.sum(terms, 0)
+        below = tl.load(shifts + start + lane, inside, LOWEST) - row_max
+        terms += tl.load(sums + start + lane, inside, 0.0) * tl.exp2(below * (logit_scale * LOG2_E))
+    return row_max, tl.min(lows, 0), tl.sum(terms, 0)
 
 
 @triton.jit
 def _span(
     shifts: tl.tensor, start: tl.tensor, V: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """SPAN words from `start`, with one tile to a row, and the shift of each tile."""
+    """SPAN classes from `start`, with one tile to a row, and the shift of each tile."""
     tile = start // WIDTH + tl.arange(0, SPAN // WIDTH)[:, None]
     return tile * WIDTH + tl.arange(0, WIDTH)[None, :], tl.load(
         shifts + tile, tile * WIDTH < V, 0.0
@@ -50,10 +50,10 @@ def _span(
 
 @triton.jit(do_not_specialize=["tiles", "offset"])
 def nlm_combine(
-    shifts: tl.tensor, sums: tl.tensor, target: tl.tensor, target_score: tl.tensor,
+    shifts: tl.tensor, sums: tl.tensor, target: tl.tensor, target_logit: tl.tensor,
     stored: tl.tensor, losses: tl.tensor, row_shift: tl.tensor, row_others: tl.tensor,
     row_total: tl.tensor, row_log_total: tl.tensor, tiles: tl.tensor, V: tl.tensor,
-    offset: tl.tensor, stored_row: tl.tensor, coldness: tl.tensor, softcap: tl.tensor,
+    offset: tl.tensor, stride_stored: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor,
     WIDTH: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """loss = log(others + exp(target's logit - shift)) - (target's logit - shift).
@@ -63,43 +63,43 @@ def nlm_combine(
     """
     n = tl.program_id(0).to(tl.int64)
     shifts += n * tiles
-    word, score = tl.load(target + n), tl.load(target_score + n)
-    shift, lowest, others = _merge(shifts, sums + n * tiles, tiles, coldness, score)
-    gap = (shift - score) * coldness
+    vocab_id, logit = tl.load(target + n), tl.load(target_logit + n)
+    shift, lowest, others = _merge(shifts, sums + n * tiles, tiles, logit_scale, logit)
+    gap = (shift - logit) * logit_scale
     own = tl.exp2(-gap * LOG2_E)
     log_total = log1p(others + (own - 1.0))
-    tl.store(losses + n, tl.where(word < 0, 0.0, gap + log_total))
+    tl.store(losses + n, tl.where(vocab_id < 0, 0.0, gap + log_total))
     tl.store(row_log_total + n, log_total)
     tl.store(row_shift + n, shift)
     tl.store(row_others + n, others)
     tl.store(row_total + n, others + own)
 
     if stored is not None:
-        stored += n * stored_row
-        column = word - offset
-        if tl.where(word < 0, others != others, lowest < shift):
+        stored += n * stride_stored
+        column = vocab_id - offset
+        if tl.where(vocab_id < 0, others != others, lowest < shift):
             for start in range(0, V, SPAN):
                 v, tile_shift = _span(shifts, start, V, WIDTH, SPAN)
                 values = tl.load(stored + v, v < V, 0.0).to(tl.float32)
-                values *= tl.exp2((tile_shift - shift) * (coldness * LOG2_E))
-                tl.store(stored + v, tl.where(word < 0, 0.0, values), v < V)
+                values *= tl.exp2((tile_shift - shift) * (logit_scale * LOG2_E))
+                tl.store(stored + v, tl.where(vocab_id < 0, 0.0, values), v < V)
             tl.debug_barrier()  # another thread may have just rewritten the target's entry
         tl.store(
-            stored + column, times_slope(-others, score, softcap), (column >= 0) & (column < V)
+            stored + column, times_slope(-others, logit, softcap), (column >= 0) & (column < V)
         )
 
 
 def combine(
-    head: Head, partials: Partials, target: Tensor, target_score: Tensor, stored: Tensor | None
+    head: Head, partials: Partials, target: Tensor, target_logit: Tensor, stored: Tensor | None
 ) -> Totals:
     """Also finishes `stored`, the exponentials, so that stored / total is dloss / dlogit."""
     N, tiles = partials.sums.shape
     totals = Totals(*(torch.empty(N, dtype=torch.float32, device=target.device) for _ in range(5)))
     launch(
         nlm_combine, (N,), target.device,
-        partials.shifts, partials.sums, target, target_score, stored, *totals,
+        partials.shifts, partials.sums, target, target_logit, stored, *totals,
         tiles, 0 if stored is None else stored.shape[1], head.offset,
-        0 if stored is None else stored.stride(0), head.coldness, head.softcap,
+        0 if stored is None else stored.stride(0), head.logit_scale, head.softcap,
         WIDTH=partials.width, SPAN=SPAN,
     )  # fmt: skip
     return totals
@@ -108,22 +108,22 @@ def combine(
 @triton.jit(do_not_specialize=["tiles"])
 def nlm_normalise(
     out: tl.tensor, shifts: tl.tensor, sums: tl.tensor, tiles: tl.tensor, V: tl.tensor,
-    coldness: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, STEPS: tl.constexpr,
+    logit_scale: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr, STEPS: tl.constexpr,
     LOG: tl.constexpr,
 ) -> None:  # fmt: skip
     """Move each tile of `out` from its own maximum to the token's log-sum-exp, in place.
 
-    A program owns STEPS * SPAN words of one token. It merges that token's partials for itself,
-    which is cheaper than a launch in between.
+    A program owns STEPS * SPAN classes of one token. It merges that token's partials for
+    itself, which is cheaper than a launch in between.
     """
     n = tl.program_id(0).to(tl.int64)
     out += n * V
     shifts += n * tiles
-    shift, _, total = _merge(shifts, sums + n * tiles, tiles, coldness, LOWEST)
+    shift, _, total = _merge(shifts, sums + n * tiles, tiles, logit_scale, LOWEST)
     for step in tl.static_range(STEPS):
         v, tile_shift = _span(shifts, (tl.program_id(1) * STEPS + step) * SPAN, V, WIDTH, SPAN)
         values = tl.load(out + v, v < V, 0.0).to(tl.float32)
-        below = (tile_shift - shift) * coldness
+        below = (tile_shift - shift) * logit_scale
         if LOG:
             values += below - tl.log(total)
         else:
@@ -133,11 +133,11 @@ def nlm_normalise(
 
 def softmax(head: Head, out: Tensor, log: bool) -> None:
     """Fill the contiguous `out` with probabilities, or with their logarithms."""
-    partials = exponentials(head, None, None, out, Extras(log))
+    partials = exponentials(head, None, None, out, Epilogue(log))
     N, V = out.shape
     steps = 2
     launch(
         nlm_normalise, (N, count_tiles(V, steps * SPAN)), out.device,
-        out, partials.shifts, partials.sums, partials.sums.shape[1], V, head.coldness,
+        out, partials.shifts, partials.sums, partials.sums.shape[1], V, head.logit_scale,
         WIDTH=partials.width, SPAN=SPAN, STEPS=steps, LOG=log, num_warps=8,
     )  # fmt: skip

@@ -1,7 +1,7 @@
-"""Divergences between a student's distribution p and a teacher's q, from their stored scores.
+"""Divergences between a student's distribution p and a teacher's q, from their stored logits.
 
-`mix` is 0 for KL(q ‖ p), 1 for KL(p ‖ q), and between them the Jensen-Shannon divergence
-mix KL(q ‖ m) + (1 - mix) KL(p ‖ m), where m = mix q + (1 - mix) p.
+`beta` is 0 for KL(q ‖ p), 1 for KL(p ‖ q), and between them the Jensen-Shannon divergence
+beta KL(q ‖ m) + (1 - beta) KL(p ‖ m), where m = beta q + (1 - beta) p.
 """
 
 import torch
@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nlm.kernels.arithmetic import LOG2_E, indices
-from nlm.kernels.head.operands import Side
-from nlm.kernels.head.scores import times_slope
+from nlm.kernels.head.logits import times_slope
+from nlm.kernels.head.operands import KLOperand
 from nlm.kernels.runtime.launch import count_tiles, launch
 
 BLOCK = 2048
@@ -19,11 +19,11 @@ BLOCK = 2048
 
 @triton.jit
 def _logprobs(
-    scores: tl.tensor, coldness: tl.tensor, shift: tl.tensor, log_total: tl.tensor,
+    logits: tl.tensor, logit_scale: tl.tensor, shift: tl.tensor, log_total: tl.tensor,
     n: tl.tensor, at: tl.tensor, inside: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    score = tl.load(scores + at, inside, -float("inf"))
-    return (score - tl.load(shift + n)) * coldness - tl.load(log_total + n), score
+    logit = tl.load(logits + at, inside, -float("inf"))
+    return (logit - tl.load(shift + n)) * logit_scale - tl.load(log_total + n), logit
 
 
 @triton.jit
@@ -33,21 +33,23 @@ def _times(probability: tl.tensor, log: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _over_mixture(
-    log_p: tl.tensor, log_q: tl.tensor, mix: tl.tensor
+    log_p: tl.tensor, log_q: tl.tensor, beta: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """log(p / m) and log(q / m), from ratios to the larger of p and q."""
     gap = log_p - log_q
     smaller = tl.exp2(-tl.abs(gap) * LOG2_E)
-    mixture = tl.log(tl.where(gap > 0.0, (1.0 - mix) + mix * smaller, mix + (1.0 - mix) * smaller))
+    mixture = tl.log(
+        tl.where(gap > 0.0, (1.0 - beta) + beta * smaller, beta + (1.0 - beta) * smaller)
+    )
     return tl.minimum(gap, 0.0) - mixture, tl.minimum(-gap, 0.0) - mixture
 
 
 @triton.jit
 def nlm_divergences(
-    student: tl.tensor, coldness: tl.tensor, shift: tl.tensor, log_total: tl.tensor,
-    teacher: tl.tensor, teacher_coldness: tl.tensor, teacher_shift: tl.tensor,
+    student: tl.tensor, logit_scale: tl.tensor, shift: tl.tensor, log_total: tl.tensor,
+    teacher: tl.tensor, teacher_logit_scale: tl.tensor, teacher_shift: tl.tensor,
     teacher_log_total: tl.tensor, out: tl.tensor, centres: tl.tensor, V: tl.tensor,
-    row: tl.tensor, mix: tl.tensor, FORWARD: tl.constexpr, REVERSE: tl.constexpr,
+    row: tl.tensor, beta: tl.tensor, FORWARD: tl.constexpr, REVERSE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The divergence, and the student's own part of it. A program reads one token's two rows.
@@ -58,9 +60,9 @@ def nlm_divergences(
     own, other = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, V, BLOCK):
         v = indices(start, BLOCK)
-        log_p, _ = _logprobs(student, coldness, shift, log_total, n, n * row + v, v < V)
+        log_p, _ = _logprobs(student, logit_scale, shift, log_total, n, n * row + v, v < V)
         log_q, _ = _logprobs(
-            teacher, teacher_coldness, teacher_shift, teacher_log_total, n, n * row + v, v < V
+            teacher, teacher_logit_scale, teacher_shift, teacher_log_total, n, n * row + v, v < V
         )
         p, q = tl.exp2(log_p * LOG2_E), tl.exp2(log_q * LOG2_E)
         if FORWARD:
@@ -68,43 +70,45 @@ def nlm_divergences(
         elif REVERSE:
             own += _times(p, log_p - log_q) - (p - q)
         else:
-            p_ratio, q_ratio = _over_mixture(log_p, log_q, mix)
-            own += _times(p, p_ratio) - mix * (p - q)
-            other += _times(q, q_ratio) + (1.0 - mix) * (p - q)
+            p_ratio, q_ratio = _over_mixture(log_p, log_q, beta)
+            own += _times(p, p_ratio) - beta * (p - q)
+            other += _times(q, q_ratio) + (1.0 - beta) * (p - q)
     centre, rest = tl.sum(own, 0), tl.sum(other, 0)
     tl.store(centres + n, centre)
-    tl.store(out + n, centre + rest if FORWARD or REVERSE else (1.0 - mix) * centre + mix * rest)
+    tl.store(out + n, centre + rest if FORWARD or REVERSE else (1.0 - beta) * centre + beta * rest)
 
 
-def divergences(student: Side, teacher: Side, mix: float) -> tuple[Tensor, Tensor]:
+def divergences(student: KLOperand, teacher: KLOperand, beta: float) -> tuple[Tensor, Tensor]:
     """Each token's divergence, and the centre that its gradient needs."""
-    (N, V), device = student.scores.shape, student.scores.device
+    (N, V), device = student.logits.shape, student.logits.device
     out, centres = (torch.empty(N, dtype=torch.float32, device=device) for _ in range(2))
     launch(
         nlm_divergences, (N,), device,
-        *student, *teacher, out, centres, V, student.scores.stride(0), mix,
-        FORWARD=mix == 0, REVERSE=mix == 1, BLOCK=BLOCK, num_warps=8,
+        *student, *teacher, out, centres, V, student.logits.stride(0), beta,
+        FORWARD=beta == 0, REVERSE=beta == 1, BLOCK=BLOCK, num_warps=8,
     )  # fmt: skip
     return out, centres
 
 
 @triton.jit
 def nlm_divergence_gradient(
-    student: tl.tensor, coldness: tl.tensor, shift: tl.tensor, log_total: tl.tensor,
-    teacher: tl.tensor, teacher_coldness: tl.tensor, teacher_shift: tl.tensor,
+    student: tl.tensor, logit_scale: tl.tensor, shift: tl.tensor, log_total: tl.tensor,
+    teacher: tl.tensor, teacher_logit_scale: tl.tensor, teacher_shift: tl.tensor,
     teacher_log_total: tl.tensor, centres: tl.tensor, row_scale: tl.tensor, out: tl.tensor,
-    row: tl.tensor, mix: tl.tensor, softcap: tl.tensor,
+    row: tl.tensor, beta: tl.tensor, softcap: tl.tensor,
     FORWARD: tl.constexpr, REVERSE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """G = scale * slope * (p - q, or p (log(p/q) - centre), or (1 - mix) p (log(p/m) - centre)).
+    """G = scale * slope * (p - q, or p (log(p/q) - centre), or (1 - beta) p (log(p/m) - centre)).
 
-    A program owns BLOCK words of one token. It reads both scores, and writes G.
+    A program owns BLOCK classes of one token. It reads both logits, and writes G.
     """
     n, v = tl.program_id(0).to(tl.int64), indices(tl.program_id(1) * BLOCK, BLOCK)
     at, inside = n * row + v, v < row
-    log_p, score = _logprobs(student, coldness, shift, log_total, n, at, inside)
-    log_q, _ = _logprobs(teacher, teacher_coldness, teacher_shift, teacher_log_total, n, at, inside)
-    # A huge score may have been rounded otherwise when the normaliser was found.
+    log_p, logit = _logprobs(student, logit_scale, shift, log_total, n, at, inside)
+    log_q, _ = _logprobs(
+        teacher, teacher_logit_scale, teacher_shift, teacher_log_total, n, at, inside
+    )
+    # A huge logit may have been rounded otherwise when the normaliser was found.
     p = tl.exp2(tl.minimum(log_p, 0.0, tl.PropagateNan.ALL) * LOG2_E)
     q = tl.exp2(tl.minimum(log_q, 0.0, tl.PropagateNan.ALL) * LOG2_E)
     if FORWARD:
@@ -112,26 +116,26 @@ def nlm_divergence_gradient(
     elif REVERSE:
         values = _times(p, log_p - log_q - tl.load(centres + n))
     else:
-        p_ratio, _ = _over_mixture(log_p, log_q, mix)
-        values = (1.0 - mix) * _times(p, p_ratio - tl.load(centres + n))
+        p_ratio, _ = _over_mixture(log_p, log_q, beta)
+        values = (1.0 - beta) * _times(p, p_ratio - tl.load(centres + n))
     scale = tl.load(row_scale + n)
-    values = times_slope(values, score, softcap) * scale
+    values = times_slope(values, logit, softcap) * scale
     tl.store(out + at, tl.where(scale == 0.0, 0.0, values), inside)
 
 
 def divergence_gradient(
-    student: Side,
-    teacher: Side,
-    mix: float,
+    student: KLOperand,
+    teacher: KLOperand,
+    beta: float,
     softcap: float | None,
     centres: Tensor,
     scale: Tensor,
     out: Tensor,
 ) -> None:
-    """Fill `out`, whose padded rows are as long as the scores'. A scale of 0 gives exact zeros."""
+    """Fill `out`, whose padded rows are as long as the logits'. A scale of 0 gives exact zeros."""
     N, width = out.shape
     launch(
         nlm_divergence_gradient, (N, count_tiles(width, BLOCK)), out.device,
-        *student, *teacher, centres, scale, out, width, mix, softcap,
-        FORWARD=mix == 0, REVERSE=mix == 1, BLOCK=BLOCK,
+        *student, *teacher, centres, scale, out, width, beta, softcap,
+        FORWARD=beta == 0, REVERSE=beta == 1, BLOCK=BLOCK,
     )  # fmt: skip

@@ -1,32 +1,32 @@
-"""The head's launchers under one name. `nlm.fallback.head.launchers` has a twin of each."""
+"""The head's launchers under one name. `nlm.fallback.head.launchers` has the same in PyTorch."""
 
 from nlm.kernels.head.combine import combine, softmax
 from nlm.kernels.head.divergence import divergence_gradient, divergences
+from nlm.kernels.head.dlogits import dlogits_from_stored, dlogits_recompute, scatter_ids
 from nlm.kernels.head.exponentials import exponentials
-from nlm.kernels.head.pull import place, recomputed_gradient, stored_gradient
+from nlm.kernels.head.lse import lse_forward
+from nlm.kernels.head.rejection_sampling import rejection_sample
 from nlm.kernels.head.scale_rows import scale_rows
 from nlm.kernels.head.softmax_gradient import softmax_gradient, upstream_totals
 from nlm.kernels.head.statistics import statistics
-from nlm.kernels.head.survey import survey
-from nlm.kernels.head.targets import target_scores
-from nlm.kernels.head.top_words import top_words
-from nlm.kernels.head.truncate import truncate
+from nlm.kernels.head.targets import target_logits
+from nlm.kernels.head.topk import topk
 
 __all__ = [
     "combine",
     "divergence_gradient",
     "divergences",
+    "dlogits_from_stored",
+    "dlogits_recompute",
     "exponentials",
-    "place",
-    "recomputed_gradient",
+    "lse_forward",
+    "rejection_sample",
     "scale_rows",
+    "scatter_ids",
     "softmax",
     "softmax_gradient",
     "statistics",
-    "stored_gradient",
-    "survey",
-    "target_scores",
-    "top_words",
-    "truncate",
+    "target_logits",
+    "topk",
     "upstream_totals",
 ]

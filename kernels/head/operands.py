@@ -12,19 +12,19 @@ HEADROOM = 30.0
 ROW_ALIGNMENT = 64
 
 # exp of this is 0 in every dtype. Clamping a logarithm here keeps 0 * -inf out of p * log(p).
-VANISHING = -800.0
+MIN_LOG = -800.0
 
-# A sampling temperature near 0 would otherwise make the coldness infinite, and 0 times that NaN.
-COLDEST = 1e30
+# A sampling temperature near 0 would otherwise make the logit scale infinite, and 0 times that NaN.
+MAX_LOGIT_SCALE = 1e30
 
 Rows = slice | Tensor  # a span of tokens, or their indices
 
 
 class Head(NamedTuple):
-    """logit = score * coldness, where score = x @ weight.T + bias, or tanh(that / softcap).
+    """p = softmax(logit * logit_scale), where logit = x @ weight.T + bias, or tanh(that / softcap).
 
-    Everything below is kept in scores. The coldness multiplies only differences of scores, where
-    it costs nothing and cannot turn a rounding of a huge score into an overflow.
+    Logits are kept unscaled. The scale multiplies only their differences, where it costs nothing
+    and cannot turn the rounding of a huge logit into an overflow.
     """
 
     x: Tensor  # (N, D)
@@ -33,32 +33,32 @@ class Head(NamedTuple):
     temperature: float
     softcap: float | None
     offset: int = 0  # the token id of the weight's first row
-    invariant: bool = False  # take the same tile, and so give a token the same bits, at any N
-    spare: bool = False  # no budget was set, so the fallback may spend memory on speed
+    batch_invariant: bool = False  # take the same tile, and so give a token the same bits, at any N
+    no_budget: bool = False  # no budget was set, so the fallback may spend memory on speed
 
     @property
-    def coldness(self) -> float:
+    def logit_scale(self) -> float:
         return (self.softcap or 1.0) / self.temperature
 
     def tokens(self, rows: Rows) -> "Head":
         return self._replace(x=self.x[rows])
 
-    def words(self, columns: slice) -> "Head":
+    def vocab_slice(self, columns: slice) -> "Head":
         bias = None if self.bias is None else self.bias[columns]
         offset = self.offset + columns.start
         return self._replace(weight=self.weight[columns], bias=bias, offset=offset)
 
 
-class Extras(NamedTuple):
+class Epilogue(NamedTuple):
     """What a pass over the logits gives beyond the sums of their exponentials."""
 
-    log: bool = False  # store (score - the tile's shift) * coldness, not its exponential
+    store_logits: bool = False  # less the tile's maximum and scaled, in place of exponentials
     statistics: bool = False  # the partials of entropy and argmax
-    word_weight: Tensor | None = None  # (V,), for the weighted sum of scores that smoothing needs
+    smoothing_weight: Tensor | None = None  # (V,); label smoothing needs this sum of logits
 
 
 class Partials(NamedTuple):
-    """For each token and each vocabulary tile, Σ E, where E = exp((score - shift) * coldness).
+    """For each token and each vocabulary tile, Σ E, where E = exp((logit - shift) * logit_scale).
 
     The target is left out, so that a confident token keeps its small loss and gradient. Only
     `weighted` includes it. Every tensor is (N, tiles).
@@ -66,11 +66,11 @@ class Partials(NamedTuple):
 
     shifts: Tensor
     sums: Tensor
-    width: int  # words in a tile
-    peaks: Tensor | None = None  # the highest score
-    places: Tensor | None = None  # the first token id that has it
-    moments: Tensor | None = None  # Σ E * (score - peak)
-    weighted: Tensor | None = None  # Σ word_weight * score
+    width: int  # classes in a tile
+    maxima: Tensor | None = None  # the highest logit
+    argmaxes: Tensor | None = None  # the first token id that has it
+    moments: Tensor | None = None  # Σ E * (logit - max)
+    weighted: Tensor | None = None  # Σ smoothing_weight * logit
 
 
 class Totals(NamedTuple):
@@ -83,70 +83,70 @@ class Totals(NamedTuple):
     log_total: Tensor
 
 
-class Pull(NamedTuple):
-    """The gradient of a result with respect to the products, as a few numbers for each token:
+class DLogits(NamedTuple):
+    """The gradient of a result with respect to X Wᵀ + b, as a few numbers for each token:
 
-        G = slope * (exp(d) * (scale + tilt * d) - floor * word_weight),
-        d = (score - shift) * coldness
+        G = slope * (exp(d) * (scale + entropy_scale * d) - smoothing * smoothing_weight),
+        d = (logit - shift) * logit_scale
 
-    At a token's `ids` G is `values` instead, and a token that is not `live` has zeros.
+    At a token's `ids` G is `values` instead, and a token that is not `active` has zeros.
     """
 
-    live: Tensor  # (N,), 1 or 0
+    active: Tensor  # (N,), 1 or 0
     shift: Tensor
-    ceiling: Tensor  # no exp(d) is larger
+    max_exp: Tensor  # no exp(d) is larger
     scale: Tensor
-    tilt: Tensor | None
-    floor: Tensor | None
+    entropy_scale: Tensor | None
+    smoothing: Tensor | None
     ids: Tensor  # (N, K), negative for none
     values: Tensor  # (N, K); equal ids have equal values
-    word_weight: Tensor | None = None  # (V,), given with `floor`
+    smoothing_weight: Tensor | None = None  # (V,), given with `smoothing`
 
-    def tokens(self, rows: Rows) -> "Pull":
+    def tokens(self, rows: Rows) -> "DLogits":
         parts: list[Any] = [None if values is None else values[rows] for values in self[:-1]]
-        return Pull._make([*parts, self.word_weight])
+        return DLogits._make([*parts, self.smoothing_weight])
 
 
-class Logs(NamedTuple):
-    """Stored scores. Close to its tile's maximum, where it matters, a score loses few bits."""
+class StoredLogits(NamedTuple):
+    """Stored logits. Close to its tile's maximum, where it matters, a logit loses few bits."""
 
-    values: Tensor  # (N, V padded), (score - base) * coldness
+    values: Tensor  # (N, V padded), (logit - base) * logit_scale
     bases: Tensor  # (N, that / ROW_ALIGNMENT)
 
-    def part(self, rows: slice, columns: slice) -> "Logs":
+    def part(self, rows: slice, columns: slice) -> "StoredLogits":
         first, end = columns.start // ROW_ALIGNMENT, aligned(columns.stop) // ROW_ALIGNMENT
         values = self.values[rows, columns.start : aligned(columns.stop)]
-        return Logs(values, self.bases[rows, first:end])
+        return StoredLogits(values, self.bases[rows, first:end])
 
 
-class Draws(NamedTuple):
+class Randomness(NamedTuple):
     """The randomness of sampling."""
 
     uniform: Tensor  # (N, 3), one for each stage. A negative first marks a greedy token.
     temperature: Tensor | None  # (N,), positive. It divides the head's logits further.
 
 
-class Survey(NamedTuple):
-    """Each token's distribution: log p = (score - shift) * coldness - log_total."""
+class RowStats(NamedTuple):
+    """Each token's distribution: log p = (logit - shift) * logit_scale - log_total."""
 
-    peaks: Tensor  # (N, strips), the highest score in each strip of words
-    width: int  # words in a strip
-    coldness: Tensor  # (N,), like all that follow
-    shift: Tensor  # the highest score of all
+    maxima: Tensor  # (N, subtiles), the highest logit in each subtile of classes
+    width: int  # classes in a subtile
+    logit_scale: Tensor  # (N,), like all that follow
+    shift: Tensor  # the highest logit of all
     log_total: Tensor
-    tokens: Tensor  # given draws, a sample; -1 where there is no distribution
+    tokens: Tensor  # given randomness, a sample; -1 where there is no distribution
     logprobs: Tensor  # of that sample
 
-    def logprobs_of(self, scores: Tensor) -> Tensor:
-        below = (scores - self.shift[:, None]).mul_(self.coldness[:, None])
+    def logprobs_of(self, logits: Tensor) -> Tensor:
+        below = (logits - self.shift[:, None]).mul_(self.logit_scale[:, None])
         return below.sub_(self.log_total[:, None])
 
 
-class Side(NamedTuple):
-    """A student's or a teacher's block of scores, with the normalisers of the whole vocabulary."""
+class KLOperand(NamedTuple):
+    """A student's or a teacher's block of logits, with the normalisers of the whole vocabulary."""
 
-    scores: Tensor  # (N, V), in rows that may be padded
-    coldness: float
+    logits: Tensor  # (N, V), in rows that may be padded
+    logit_scale: float
     shift: Tensor
     log_total: Tensor
 

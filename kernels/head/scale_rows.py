@@ -1,4 +1,4 @@
-"""diag(r) X, which applies each token's factor to the small side of a gradient product."""
+"""diag(r) X, which applies each token's factor to the small side of a gradient matmul."""
 
 import triton
 import triton.language as tl

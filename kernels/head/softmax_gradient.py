@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nlm.kernels.arithmetic import LOG2_E, indices
+from nlm.kernels.head.logits import cap, load_bias, times_slope
 from nlm.kernels.head.operands import Head
-from nlm.kernels.head.scores import cap, load_bias, times_slope
 from nlm.kernels.runtime.launch import count_tiles, launch
 
 BLOCK = 2048
@@ -49,14 +49,14 @@ def upstream_totals(output: Tensor, upstream: Tensor, log: bool) -> Tensor:
 
 @triton.jit
 def nlm_softmax_gradient(
-    output: tl.tensor, upstream: tl.tensor, totals: tl.tensor, products: tl.tensor,
+    output: tl.tensor, upstream: tl.tensor, totals: tl.tensor, pre_cap: tl.tensor,
     bias: tl.tensor, out: tl.tensor, V: tl.tensor, width: tl.tensor, output_row: tl.tensor,
-    upstream_row: tl.tensor, upstream_step: tl.tensor, bias_step: tl.tensor,
+    upstream_row: tl.tensor, upstream_step: tl.tensor, stride_bias: tl.tensor,
     temperature: tl.tensor, softcap: tl.tensor, BLOCK: tl.constexpr, LOG: tl.constexpr,
 ) -> None:  # fmt: skip
     """G = slope / temperature * (g - exp(y) total for log-softmax, y (g - total) for softmax).
 
-    A program owns BLOCK words of one token. It reads y and g, and X Wᵀ if there is a cap.
+    A program owns BLOCK classes of one token. It reads y and g, and X Wᵀ if there is a cap.
     """
     n, v = tl.program_id(0).to(tl.int64), indices(tl.program_id(1) * BLOCK, BLOCK)
     y = tl.load(output + n * output_row + v, v < V, 0.0).to(tl.float32)
@@ -64,7 +64,7 @@ def nlm_softmax_gradient(
     total = tl.load(totals + n)
     values = g - tl.exp2(y * LOG2_E) * total if LOG else y * (g - total)
     if softcap is not None:
-        biased = tl.load(products + n * V + v, v < V, 0.0) + load_bias(bias, bias_step, v, v < V)
+        biased = tl.load(pre_cap + n * V + v, v < V, 0.0) + load_bias(bias, stride_bias, v, v < V)
         values = times_slope(values, cap(biased, softcap, False), softcap)
     tl.store(out + n * width + v, values * (1.0 / temperature), v < width)
 
@@ -74,15 +74,15 @@ def softmax_gradient(
     output: Tensor,
     upstream: Tensor,
     totals: Tensor,
-    products: Tensor | None,
+    pre_cap: Tensor | None,
     out: Tensor,
     log: bool,
 ) -> None:
-    """Fill the contiguous `out` with the gradient of the products. A cap needs `products`, X Wᵀ."""
+    """Fill the contiguous `out` with the gradient of X Wᵀ + b. A cap needs `pre_cap`, X Wᵀ."""
     N, V = output.shape
     launch(
         nlm_softmax_gradient, (N, count_tiles(V, BLOCK)), out.device,
-        output, upstream, totals, products, head.bias, out, V, out.shape[1], output.stride(0),
+        output, upstream, totals, pre_cap, head.bias, out, V, out.shape[1], output.stride(0),
         *upstream.stride(), 0 if head.bias is None else head.bias.stride(0),
         head.temperature, head.softcap, BLOCK=BLOCK, LOG=log,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Which tile the head's product kernels take, and the launch that they share."""
+"""Which tile the head's matmul kernels take, and the launch that they share."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nlm.kernels.head.operands import Head
-from nlm.kernels.runtime.chips import KIB, Chip, chip_of
+from nlm.kernels.runtime.gpus import KIB, GPUSpec, gpu_of
 from nlm.kernels.runtime.launch import (
     bind_context,
     count_tiles,
@@ -16,53 +16,53 @@ from nlm.kernels.runtime.launch import (
 )
 from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
 
-WIDE = Tile(128, 256, 64, warps=8, stages=4, parts=4, resident=1)
-WIDE_ONCE = Tile(128, 256, 64, warps=8, stages=3, parts=4)
-# Two of these share a multiprocessor, so one's epilogue runs behind the other's product.
-SQUARE = Tile(128, 128, 64, warps=4, stages=3, parts=2)
-SQUARE_SPREAD = Tile(128, 128, 64, warps=8, stages=3, parts=2)
-SQUARE_AMD = Tile(128, 128, 64, warps=8, stages=2)
+WIDE = Tile(128, 256, 64, num_warps=8, num_stages=4, splits=4, persistent=1)
+WIDE_ONCE = Tile(128, 256, 64, num_warps=8, num_stages=3, splits=4)
+# Two of these share an SM, so one's epilogue runs behind the other's matmul.
+SQUARE = Tile(128, 128, 64, num_warps=4, num_stages=3, splits=2)
+SQUARE_SPREAD = Tile(128, 128, 64, num_warps=8, num_stages=3, splits=2)
+SQUARE_AMD = Tile(128, 128, 64, num_warps=8, num_stages=2)
 
 
-def candidates(chip: Chip, problem: Problem) -> tuple[Tile, ...]:
+def candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
     """The tiles worth trying, the rule's choice first."""
-    stages = 2 if chip.is_amd else 3
+    stages = 2 if gpu.is_amd else 3
     if problem.dtype.itemsize == 4:
-        return (Tile(16 if problem.rows == 16 else 64, 64, 32, warps=4, stages=stages),)
+        return (Tile(16 if problem.rows == 16 else 64, 64, 32, num_warps=4, num_stages=stages),)
     if problem.rows:
         # Decoding reads W once, so a tile only has to keep many bytes in flight.
-        few = Tile(problem.rows, 128, 64, warps=4, stages=stages + 1)
-        return (few, Tile(problem.rows, 64, 128, warps=4, stages=stages))
-    if chip.is_amd:
+        few = Tile(problem.rows, 128, 64, num_warps=4, num_stages=stages + 1)
+        return (few, Tile(problem.rows, 64, 128, num_warps=4, num_stages=stages))
+    if gpu.is_amd:
         return (SQUARE_AMD,)
-    if chip.shared_memory < 160 * KIB:
+    if gpu.shared_memory < 160 * KIB:
         return (SQUARE, SQUARE_SPREAD)
-    if chip.arch != "sm_90":
+    if gpu.arch != "sm_90":
         return (WIDE_ONCE, SQUARE) if problem.depth > 1024 else (SQUARE, WIDE_ONCE)
     if problem.depth > 1024:
         return (WIDE, WIDE_ONCE, SQUARE)
-    # A short product cannot hide its epilogue, so the overlap is worth more than a wide tile's
+    # A short matmul cannot hide its epilogue, so the overlap is worth more than a wide tile's
     # reuse. Two programs of eight warps have the registers for it only without a cap.
     return (SQUARE, SQUARE_SPREAD, WIDE) if problem.softcap else (SQUARE_SPREAD, SQUARE, WIDE)
 
 
 def problem_of(head: Head) -> Problem:
     N, D = head.x.shape
-    rows = 0 if head.invariant else row_class(N)
+    rows = 0 if head.batch_invariant else row_class(N)
     return Problem("head", head.x.dtype, rows, D, head.softcap is not None)
 
 
 def tile_for(head: Head) -> Tile:
-    return choose(candidates, chip_of(head.x.device), problem_of(head))
+    return choose(candidates, gpu_of(head.x.device), problem_of(head))
 
 
-def takes_quick_cap(head: Head) -> bool:
+def takes_fast_tanh(head: Head) -> bool:
     """The quick tanh is off by 3e-7 of the cap: nothing beside 16-bit inputs and a usual cap."""
     return head.x.itemsize == 2 and head.softcap is not None and head.softcap <= 100
 
 
-def _describable(matrix: Tensor) -> bool:
-    """Whether the copy engine can address `matrix`: whole rows, each on a 16-byte boundary."""
+def _suits_tma(matrix: Tensor) -> bool:
+    """Whether TMA can address `matrix`: whole rows, each on a 16-byte boundary."""
     row_bytes = matrix.stride(0) * matrix.itemsize
     return (
         matrix.itemsize == 2
@@ -76,38 +76,38 @@ def _describable(matrix: Tensor) -> bool:
 def launch_tiles(
     kernel: Any, head: Head, tile: Tile, out: Tensor | None, *args: Any, **options: Any
 ) -> None:
-    """Run a product kernel over every tile of the head. `args` follow the shared parameters."""
+    """Run a matmul kernel over every tile of the head. `args` follow the shared parameters."""
     x, w, bias = head.x, head.weight, head.bias
     (N, D), V = x.shape, w.shape[0]
-    chip = chip_of(x.device)
-    programs = count_tiles(N, tile.rows) * count_tiles(V, tile.columns)
+    gpu = gpu_of(x.device)
+    programs = count_tiles(N, tile.block_m) * count_tiles(V, tile.block_n)
     if programs == 0:
         return
     # Decoding is short enough for the host's cost of encoding descriptors to show.
-    engine = chip.has_descriptors and tile.rows > 64
-    loads = engine and _describable(x) and _describable(w)
-    stores = loads and out is not None and _describable(out)
-    persistent = loads and tile.resident > 0
+    tma = gpu.has_tma and tile.block_m > 64
+    tma_loads = tma and _suits_tma(x) and _suits_tma(w)
+    tma_stores = tma_loads and out is not None and _suits_tma(out)
+    persistent = tma_loads and tile.persistent > 0
     if persistent:
-        programs = min(programs, tile.resident * chip.multiprocessors)
+        programs = min(programs, tile.persistent * gpu.num_sms)
     # Which multiply-adds are fused may differ between the builds with and without `out`.
-    options["enable_fp_fusion"] = not head.invariant
-    if loads:
+    options["enable_fp_fusion"] = not head.batch_invariant
+    if tma_loads:
         bind_context(x.device)
     describe = TensorDescriptor.from_tensor
     launch(
         kernel, (programs,), x.device,
-        describe(x, [tile.rows, tile.depth]) if loads else x,
-        describe(w, [tile.columns, tile.depth]) if loads else w,
+        describe(x, [tile.block_m, tile.block_k]) if tma_loads else x,
+        describe(w, [tile.block_n, tile.block_k]) if tma_loads else w,
         bias,
-        describe(out, [tile.rows, tile.columns // tile.parts]) if stores else out,
+        describe(out, [tile.block_m, tile.block_n // tile.splits]) if tma_stores else out,
         N, V, 0 if out is None else out.shape[1], head.offset,
         *x.stride(), *w.stride(),
         0 if bias is None else bias.stride(0),
         0 if out is None else out.stride(0),
-        head.coldness, head.softcap, *args,
-        D=D, BLOCK_N=tile.rows, BLOCK_V=tile.columns, BLOCK_D=tile.depth, PARTS=tile.parts,
-        PRECISION=dot_precision(x.dtype), LOADS=loads, STORES=stores, PERSISTENT=persistent,
-        ALIGN=row_alignment(x.stride(0), w.stride(0)), QUICK=takes_quick_cap(head),
-        **tile.options(chip), **options,
+        head.logit_scale, head.softcap, *args,
+        D=D, BLOCK_N=tile.block_m, BLOCK_V=tile.block_n, BLOCK_D=tile.block_k,
+        NUM_SUBTILES=tile.splits, PRECISION=dot_precision(x.dtype), TMA_LOADS=tma_loads,
+        TMA_STORES=tma_stores, PERSISTENT=persistent, ALIGN=row_alignment(x.stride(0), w.stride(0)),
+        FAST_TANH=takes_fast_tanh(head), **tile.options(gpu), **options,
     )  # fmt: skip

@@ -1,1 +1,1 @@
-"""Kernels that mix features or steps: activated products and the selective scan."""
+"""Kernels that mix features or steps: activated matmuls and the selective scan."""

@@ -32,7 +32,7 @@ def activate(z: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pull(z: tl.tensor, g: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def _activation_backward(z: tl.tensor, g: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """g f'(z). A product of two sigmoids keeps the slope where 1 - f² would cancel."""
     if F == "relu":
         g = tl.where(z <= 0.0, 0.0, g)
@@ -64,10 +64,10 @@ def nlm_activation_gradient(
         gate = tl.load(z + place + H, inside).to(tl.float32)
         tl.debug_barrier()  # `out` may be `z`, and a small tile's values are held by many warps
         tl.store(out + place, g * activate(gate, F), inside)
-        tl.store(out + place + H, _pull(gate, g * value, F), inside)
+        tl.store(out + place + H, _activation_backward(gate, g * value, F), inside)
     else:
         tl.debug_barrier()
-        tl.store(out + place, _pull(value, g, F), inside)
+        tl.store(out + place, _activation_backward(value, g, F), inside)
 
 
 def activation_gradient(z: Tensor, upstream: Tensor, activation: str, out: Tensor) -> None:

@@ -1,6 +1,6 @@
-"""A product with its activation in the epilogue, of given rows or of looked-up windows.
+"""A matmul with its activation in the epilogue, of given rows or of looked-up windows.
 
-A gated unit's two projections are one product whose columns alternate between value and gate.
+A gated unit's two projections are one matmul whose columns alternate between value and gate.
 Each pair then lies in one thread's registers, and the input is read once.
 """
 
@@ -8,42 +8,42 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nlm.kernels.arithmetic import add_product, indices, rows_at
+from nlm.kernels.arithmetic import indices, matmul_accumulate, rows_at
 from nlm.kernels.mixing.activations import activate
 from nlm.kernels.mixing.operands import GATED
-from nlm.kernels.runtime.chips import Chip, chip_of
+from nlm.kernels.runtime.gpus import GPUSpec, gpu_of
 from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
 from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
 
 GROUP = tl.constexpr(8)  # row blocks that pass over the weight together, while it is in cache
 
 
-def candidates(chip: Chip, problem: Problem) -> tuple[Tile, ...]:
-    """The tiles worth trying, the rule's choice first. `columns` count value and gate apart."""
-    stages = 2 if chip.is_amd else 3
+def candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
+    """The tiles worth trying, the rule's choice first. `block_n` counts value and gate apart."""
+    stages = 2 if gpu.is_amd else 3
     if problem.dtype.itemsize == 4:
-        return (Tile(16 if problem.rows == 16 else 64, 64, 32, warps=4, stages=stages),)
+        return (Tile(16 if problem.rows == 16 else 64, 64, 32, num_warps=4, num_stages=stages),)
     if problem.rows:
-        return (Tile(problem.rows, 64, 128, warps=4, stages=stages),)
-    square = Tile(128, 128, 64, warps=8, stages=stages)
-    if chip.arch != "sm_90":
+        return (Tile(problem.rows, 64, 128, num_warps=4, num_stages=stages),)
+    square = Tile(128, 128, 64, num_warps=8, num_stages=stages)
+    if gpu.arch != "sm_90":
         return (square,)
-    wide = Tile(128, 256, 64, warps=8, stages=3)
-    # Two square programs share a multiprocessor, which hides a short product's epilogue.
+    wide = Tile(128, 256, 64, num_warps=8, num_stages=3)
+    # Two square programs share an SM, which hides a short matmul's epilogue.
     return (wide, square) if problem.depth > 1536 else (square, wide)
 
 
-def options_for(chip: Chip, tile: Tile, casts: bool) -> dict[str, int]:
+def options_for(gpu: GPUSpec, tile: Tile, casts: bool) -> dict[str, int]:
     """Triton's launch options.
 
     wgmma takes an operand that was cast from registers. In a pipelined loop, Triton 3.6 lets the
     next cast overwrite those while it runs (triton 9433).
     """
-    return tile.options(chip) | ({"num_stages": 1} if casts and chip.arch == "sm_90" else {})
+    return tile.options(gpu) | ({"num_stages": 1} if casts and gpu.arch == "sm_90" else {})
 
 
 @triton.jit
-def _place(
+def _tile_indices(
     N: tl.tensor, H: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple:
     """This program's tokens, its first output, and the weight's row for each of its columns."""
@@ -86,15 +86,16 @@ def _finish(
 @triton.jit(do_not_specialize=["N"])
 def nlm_gated_linear(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor | None, y: tl.tensor, z: tl.tensor | None,
-    N: tl.tensor, x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
-    D: tl.constexpr, H: tl.constexpr, F: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+    N: tl.tensor, stride_xn: tl.tensor, stride_xd: tl.tensor, stride_wv: tl.tensor,
+    stride_wd: tl.tensor, D: tl.constexpr, H: tl.constexpr, F: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ALIGN: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """y = f(x wᵀ + bias). A program owns one tile of y, and stores its z only for backward."""
-    n, start, row, real = _place(N, H, GATED, ROWS, COLUMNS)
-    total = add_product(
-        tl.zeros((ROWS, COLUMNS), tl.float32), rows_at(x, n, x_row, ALIGN), n < N, x_step,
-        rows_at(w, row, w_row, ALIGN), real, w_step, D, DEPTH, y.dtype.element_ty, PRECISION,
+    n, start, row, real = _tile_indices(N, H, GATED, ROWS, COLUMNS)
+    total = matmul_accumulate(
+        tl.zeros((ROWS, COLUMNS), tl.float32), rows_at(x, n, stride_xn, ALIGN), n < N, stride_xd,
+        rows_at(w, row, stride_wv, ALIGN), real, stride_wd, D, DEPTH, y.dtype.element_ty, PRECISION,
     )  # fmt: skip
     _finish(total, bias, y, z, n, N, start, row, real, H, F, GATED)
 
@@ -102,42 +103,42 @@ def nlm_gated_linear(
 @triton.jit(do_not_specialize=["N", "V"])
 def nlm_window_linear(
     table: tl.tensor, w: tl.tensor, bias: tl.tensor | None, y: tl.tensor, z: tl.tensor | None,
-    N: tl.tensor, x_row: tl.tensor, x_step: tl.tensor, w_row: tl.tensor, w_step: tl.tensor,
-    ids: tl.tensor, V: tl.tensor, K: tl.constexpr, D: tl.constexpr, H: tl.constexpr,
-    F: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+    N: tl.tensor, stride_xn: tl.tensor, stride_xd: tl.tensor, stride_wv: tl.tensor,
+    stride_wd: tl.tensor, ids: tl.tensor, V: tl.tensor, K: tl.constexpr, D: tl.constexpr,
+    H: tl.constexpr, F: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """y = f(Σ_k table[ids[:, k]] w_kᵀ + bias). Rows of the table go straight into the product."""
-    n, start, row, real = _place(N, H, GATED, ROWS, COLUMNS)
+    """y = f(Σ_k table[ids[:, k]] w_kᵀ + bias). Rows of the table go straight into the matmul."""
+    n, start, row, real = _tile_indices(N, H, GATED, ROWS, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    weights = rows_at(w, row, w_row, ALIGN)
+    weights = rows_at(w, row, stride_wv, ALIGN)
     for k in range(K):
         word = tl.load(ids + n * K + k, n < N, -1).to(tl.int64)
-        total = add_product(
-            total, rows_at(table, word, x_row, ALIGN), (word >= 0) & (word < V), x_step,
-            weights + tl.cast(k, tl.int64) * D * w_step, real, w_step,
+        total = matmul_accumulate(
+            total, rows_at(table, word, stride_xn, ALIGN), (word >= 0) & (word < V), stride_xd,
+            weights + tl.cast(k, tl.int64) * D * stride_wd, real, stride_wd,
             D, DEPTH, y.dtype.element_ty, PRECISION,
         )  # fmt: skip
     _finish(total, bias, y, z, n, N, start, row, real, H, F, GATED)
 
 
-def activated_product(
+def activated_matmul(
     x: Tensor, ids: Tensor | None, weight: Tensor, bias: Tensor | None, activation: str,
     y: Tensor, z: Tensor | None,
 ) -> None:  # fmt: skip
     """With `ids`, (N, K), `x` is the table. All but `x` and `weight` are contiguous."""
-    (N, H), D, chip = y.shape, x.shape[1], chip_of(y.device)
+    (N, H), D, gpu = y.shape, x.shape[1], gpu_of(y.device)
     gated = activation in GATED
     # Under autocast a table is cast as it is loaded, and its wider rows decide what fits.
     dtype = max(x.dtype, y.dtype, key=lambda kind: kind.itemsize)
-    tile = choose(candidates, chip, Problem("linear", dtype, row_class(N), weight.shape[1]))
-    grid = (count_tiles(N, tile.rows) * count_tiles(H, tile.columns // (1 + gated)),)
+    tile = choose(candidates, gpu, Problem("linear", dtype, row_class(N), weight.shape[1]))
+    grid = (count_tiles(N, tile.block_m) * count_tiles(H, tile.block_n // (1 + gated)),)
     shared = (x, weight, bias, y, z, N, *x.stride(), *weight.stride())
     constants = (
-        D, H, GATED.get(activation, activation), gated, tile.rows, tile.columns, tile.depth,
+        D, H, GATED.get(activation, activation), gated, tile.block_m, tile.block_n, tile.block_k,
         row_alignment(x.stride(0), weight.stride(0)), dot_precision(y.dtype),
     )  # fmt: skip
-    options = options_for(chip, tile, casts=x.dtype != y.dtype)
+    options = options_for(gpu, tile, casts=x.dtype != y.dtype)
     if ids is None:
         launch(nlm_gated_linear, grid, y.device, *shared, *constants, **options)
     else:

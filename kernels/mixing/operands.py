@@ -1,4 +1,4 @@
-"""What the mixing launchers and their twins take. This module does not import Triton."""
+"""What the mixing launchers and their fallbacks take. This module does not import Triton."""
 
 from typing import NamedTuple
 

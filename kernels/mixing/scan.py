@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import LOG2_E, indices
 from nlm.kernels.mixing.operands import CHUNK, Scan
-from nlm.kernels.runtime.chips import chip_of
+from nlm.kernels.runtime.gpus import gpu_of
 from nlm.kernels.runtime.launch import count_tiles, launch, power_of_two
 
 SHORT = 4  # the chunk of a scan that is no longer, such as one token's
@@ -89,7 +89,7 @@ def nlm_scan(
 
 
 @triton.jit(do_not_specialize=["T"])
-def nlm_scan_back(
+def nlm_scan_backward(
     x: tl.tensor, delta: tl.tensor, A: tl.tensor, B: tl.tensor, C: tl.tensor, D: tl.tensor | None,
     resets: tl.tensor | None, kept: tl.tensor, dy: tl.tensor, dh: tl.tensor, dx: tl.tensor,
     d_delta: tl.tensor, dA: tl.tensor, dB: tl.tensor, dC: tl.tensor, dD: tl.tensor, T: tl.tensor,
@@ -117,10 +117,10 @@ def nlm_scan_back(
         for i in tl.static_range(CHUNK - 1, -1, -1):
             token, real = first + i, i < left
             value, step = _read(x, first, i, real, j, H), _read(delta, first, i, real, j, H)
-            pull = _read(dy, first, i, real, j, H)
-            g = tl.fma(pull, _read(C, first, i, real, s, S), g)
+            grad_y = _read(dy, first, i, real, j, H)
+            g = tl.fma(grad_y, _read(C, first, i, real, s, S), g)
             fed = tl.sum(g * _read(B, first, i, real, s, S), 1, keep_dims=True)
-            to_C = tl.sum(pull * states[i + 1], 0, keep_dims=True)
+            to_C = tl.sum(grad_y * states[i + 1], 0, keep_dims=True)
             tl.store(_at(dC, part + first, i, s, S), to_C, real & (s < S))
             to_B = tl.sum(g * (step * value), 0, keep_dims=True)
             tl.store(_at(dB, part + first, i, s, S), to_B, real & (s < S))
@@ -130,8 +130,8 @@ def nlm_scan_back(
             to_step = tl.fma(fed, value, tl.sum(decayed * rates, 1, keep_dims=True))
             to_value = fed * step
             if D is not None:
-                to_value = tl.fma(pull, tl.load(D + j, j < H).to(tl.float32), to_value)
-                to_skip = tl.fma(pull, value, to_skip)
+                to_value = tl.fma(grad_y, tl.load(D + j, j < H).to(tl.float32), to_value)
+                to_skip = tl.fma(grad_y, value, to_skip)
             tl.store(_at(dx, first, i, j, H), to_value, real & (j < H))
             tl.store(_at(d_delta, first, i, j, H), to_step, real & (j < H))
     tl.debug_barrier()  # a small tile's values are held by many warps, and one may not have read
@@ -147,7 +147,7 @@ def _launch_shape(scan: Scan, registers: int) -> tuple[tuple[int, int], tuple[in
     channels = max(min(CHANNELS, 1024 // states), 1)
     sizes = (T, H, S, channels, states, SHORT if T <= SHORT else CHUNK)
     options = {"num_warps": min(max(channels * states // 64, 1), 8), "num_stages": 1}
-    if options["num_warps"] <= 4 and not chip_of(scan.x.device).is_amd:
+    if options["num_warps"] <= 4 and not gpu_of(scan.x.device).is_amd:
         options["maxnreg"] = registers  # left alone, ptxas spills to reach fewer
     return (B, count_tiles(H, channels)), sizes, options
 
@@ -158,8 +158,9 @@ def scan(operands: Scan, y: Tensor, final: Tensor, kept: Tensor | None) -> None:
     launch(nlm_scan, grid, y.device, *operands, y, final, kept, *sizes, **options)
 
 
-def scan_back(operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor) -> list[Tensor]:
-    """The gradients of x, delta, A, B, C and D. The wide `dh` becomes that of the first state."""
+def scan_backward(operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor) -> list[Tensor]:
+    """The gradients of x, delta, A, B, C and D. The float32 `dh` becomes that of the first
+    state."""
     x, delta, _, B, *_ = operands
     grid, sizes, options = _launch_shape(operands, registers=255)
     # A product that is fused into a sum across lanes rounds otherwise in each lane, and the lanes
@@ -172,7 +173,7 @@ def scan_back(operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor) -> list[Tens
     dx, d_delta = empty(x.shape, x.dtype), empty(x.shape, delta.dtype)
     parts = [empty(dh.shape), *(empty((grid[1], *B.shape)) for _ in "BC"), empty(dh.shape[:2])]
     launch(
-        nlm_scan_back, grid, x.device, *operands[:6], operands.resets, kept, dy, dh, dx, d_delta,
-        *parts, *sizes, **options,
+        nlm_scan_backward, grid, x.device, *operands[:6], operands.resets, kept, dy, dh, dx,
+        d_delta, *parts, *sizes, **options,
     )  # fmt: skip
     return [dx, d_delta, *(part.sum(0) for part in parts)]

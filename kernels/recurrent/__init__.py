@@ -1,1 +1,1 @@
-"""Kernels of recurrent cells: one step, or a walk through a whole sequence."""
+"""Kernels of recurrent cells: one step, or the time loop over a whole sequence."""

@@ -3,8 +3,8 @@
     without memory   h' = forward(z, h)                dz, dh = backward(z, h, dh')
     with memory      h', c' = forward(z, c, norm)      dz, dc = backward(z, c, dh', dc', norm)
 
-z and dz are tuples of the slots that `operands.Cell` describes. dh leaves out what reaches h
-through the recurrent weight.
+z and dz are tuples of the pre-activations that `operands.Cell` describes. dh leaves out what
+reaches h through the recurrent weight.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from nlm.kernels.arithmetic import sigmoid, tanh
-from nlm.kernels.recurrent.norm import Norm, normalised, through_normalised
+from nlm.kernels.recurrent.norm import Norm, normalised, normalised_backward
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def _lstm_backward(
     i, f, g, o = sigmoid(z[0]), sigmoid(z[1]), tanh(z[2]), sigmoid(z[3])
     new = f * c + i * g
     y = tanh(normalised(new, norm))
-    dc += through_normalised(dh * o * _tanh_slope(y), new, norm)
+    dc += normalised_backward(dh * o * _tanh_slope(y), new, norm)
     d_i, d_f = dc * g * i * (1.0 - i), dc * c * f * (1.0 - f)
     return (d_i, d_f, dc * i * _tanh_slope(g), dh * y * o * (1.0 - o)), dc * f
 
@@ -112,22 +112,24 @@ def times(left: tl.tuple, right: tl.tuple) -> tuple:
 
 
 @triton.jit
-def slots_of(from_input: tl.tuple, from_state: tl.tuple, CELL: tl.constexpr) -> tuple:
-    """A cell's slots, from the two products' gates."""
-    sums, apart = (), ()
+def preactivations(from_input: tl.tuple, from_state: tl.tuple, CELL: tl.constexpr) -> tuple:
+    """A cell's pre-activations, from the input's and the state's matmuls."""
+    sums, separate_gates = (), ()
     for gate in tl.static_range(tl.constexpr(CELL.gates)):
-        if gate < CELL.gates - CELL.apart:
+        if gate < CELL.gates - CELL.separate_gates:
             sums += (from_input[gate] + from_state[gate],)
         else:
             sums += (from_input[gate],)
-            apart += (from_state[gate],)
-    return sums + apart
+            separate_gates += (from_state[gate],)
+    return sums + separate_gates
 
 
 @triton.jit
-def of_state(slots: tl.tuple, CELL: tl.constexpr) -> tuple:
-    """For each gate, the slot that the state's product went into."""
+def hidden_part(preacts: tl.tuple, CELL: tl.constexpr) -> tuple:
+    """For each gate, the pre-activation that the state's matmul went into."""
     result = ()
     for gate in tl.static_range(tl.constexpr(CELL.gates)):
-        result += (slots[gate + CELL.apart * (gate >= CELL.gates - CELL.apart)],)
+        result += (
+            preacts[gate + CELL.separate_gates * (gate >= CELL.gates - CELL.separate_gates)],
+        )
     return result

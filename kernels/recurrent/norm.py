@@ -15,39 +15,39 @@ class Norm(NamedTuple):
 
     gain: Any
     shift: Any
-    inside: Any  # the columns that exist
+    col_mask: Any  # the columns that exist
     width: Any
     record: Any  # backward: where the gain's gradient goes, with the shift's `width` further on
     present: Any  # the mask of `record`
 
 
 @triton.jit
-def _mean(blocks: tl.tuple, inside: tl.tensor, width: tl.tensor) -> tl.tensor:
+def _mean(blocks: tl.tuple, col_mask: tl.tensor, width: tl.tensor) -> tl.tensor:
     total = blocks[0]
     for i in tl.static_range(1, len(blocks)):
         total += blocks[i]
-    return tl.sum(tl.where(inside, total, 0.0), 1, keep_dims=True) / (len(blocks) * width)
+    return tl.sum(tl.where(col_mask, total, 0.0), 1, keep_dims=True) / (len(blocks) * width)
 
 
 @triton.jit
-def standardised(blocks: tl.tuple, inside: tl.tensor, width: tl.tensor) -> tuple:
+def standardised(blocks: tl.tuple, col_mask: tl.tensor, width: tl.tensor) -> tuple:
     """The blocks at mean 0 and variance 1, and the factor that took them there."""
-    mean = _mean(blocks, inside, width)
+    mean = _mean(blocks, col_mask, width)
     centred = [block - mean for block in blocks]
-    factor = tl.rsqrt(_mean([block * block for block in centred], inside, width) + EPSILON)
+    factor = tl.rsqrt(_mean([block * block for block in centred], col_mask, width) + EPSILON)
     return [block * factor for block in centred], factor
 
 
 @triton.jit
-def through_standardised(
-    g: tl.tuple, blocks: tl.tuple, inside: tl.tensor, width: tl.tensor
+def standardised_backward(
+    g: tl.tuple, blocks: tl.tuple, col_mask: tl.tensor, width: tl.tensor
 ) -> tuple:
     """The gradient of `blocks`, from that of their standardised values."""
-    unit, factor = standardised(blocks, inside, width)
+    unit, factor = standardised(blocks, col_mask, width)
     products, result = (), ()
     for i in tl.static_range(len(g)):
         products += (g[i] * unit[i],)
-    mean, slope = _mean(g, inside, width), _mean(products, inside, width)
+    mean, slope = _mean(g, col_mask, width), _mean(products, col_mask, width)
     for i in tl.static_range(len(g)):
         result += ((g[i] - mean - unit[i] * slope) * factor,)
     return result
@@ -56,16 +56,16 @@ def through_standardised(
 @triton.jit
 def normalised(c: tl.tensor, norm: Norm | None) -> tl.tensor:
     if norm is not None:
-        c = standardised((c,), norm.inside, norm.width)[0][0] * norm.gain + norm.shift
+        c = standardised((c,), norm.col_mask, norm.width)[0][0] * norm.gain + norm.shift
     return c
 
 
 @triton.jit
-def through_normalised(g: tl.tensor, c: tl.tensor, norm: Norm | None) -> tl.tensor:
+def normalised_backward(g: tl.tensor, c: tl.tensor, norm: Norm | None) -> tl.tensor:
     """The gradient of c. Those of the gain and shift are stored by token, to be summed later."""
     if norm is not None:
-        unit = standardised((c,), norm.inside, norm.width)[0][0]
+        unit = standardised((c,), norm.col_mask, norm.width)[0][0]
         tl.store(norm.record, g * unit, norm.present)
         tl.store(norm.record + norm.width, g, norm.present)
-        g = through_standardised((g * norm.gain,), (c,), norm.inside, norm.width)[0]
+        g = standardised_backward((g * norm.gain,), (c,), norm.col_mask, norm.width)[0]
     return g

@@ -1,4 +1,4 @@
-"""What the recurrent launchers and their twins take. This module does not import Triton."""
+"""What the recurrent launchers and their fallbacks take. This module does not import Triton."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,26 +12,26 @@ NORM_EPSILON = 1e-5
 class Cell:
     """What the code around a cell has to know of it.
 
-    A cell sees its pre-activations as `slots` blocks of H. The first `gates` are the sums of the
-    input's and the state's products. For the last `apart` gates they hold the input's alone, and
-    the state's follow in slots of their own.
+    A cell sees its pre-activations as `num_preacts` blocks of H. The first `gates` are the sums of
+    the input's and the state's matmuls. For the last `separate_gates` gates they hold the input's
+    alone, and the state's follow in blocks of their own.
     """
 
     gates: int
-    apart: int = 0
-    memory: bool = False  # whether it carries a cell state, c, beside h
+    separate_gates: int = 0
+    has_cell_state: bool = False  # whether it carries a cell state, c, beside h
 
     @property
-    def slots(self) -> int:
-        return self.gates + self.apart
+    def num_preacts(self) -> int:
+        return self.gates + self.separate_gates
 
 
 CELLS = {
     "tanh": Cell(gates=1),
     "relu": Cell(gates=1),
     "sigmoid": Cell(gates=1),
-    "gru": Cell(gates=3, apart=1),
-    "lstm": Cell(gates=4, memory=True),
+    "gru": Cell(gates=3, separate_gates=1),
+    "lstm": Cell(gates=4, has_cell_state=True),
 }
 
 
@@ -62,8 +62,8 @@ class Weights(NamedTuple):
     shift_cell: Tensor | None
 
 
-class Marks(NamedTuple):
-    """What befalls each row and token. Tokens are numbered as they lie in the input."""
+class SequenceInfo(NamedTuple):
+    """Lengths, packing, resets and zoneout masks. Tokens are numbered as they lie in the input."""
 
     lengths: Tensor | None  # (B,)
     offsets: Tensor | None  # (T,): each step's first token, in a packed sequence
@@ -80,29 +80,29 @@ class Layer(NamedTuple):
     h: Tensor  # (directions, B, P)
     c: Tensor | None  # (directions, B, H)
     weights: Weights
-    marks: Marks
+    seq: SequenceInfo
     cell: str
     batch_first: bool
 
     def flat(self) -> list[Any]:
-        return [self.x, self.h, self.c, *self.weights, *self.marks]
+        return [self.x, self.h, self.c, *self.weights, *self.seq]
 
     @property
     def T(self) -> int:
-        offsets = self.marks.offsets
+        offsets = self.seq.offsets
         return self.x.shape[int(self.batch_first)] if offsets is None else offsets.shape[0]
 
 
 def from_flat(tensors: Any, cell: str, batch_first: bool) -> Layer:
     x, h, c, *rest = tensors
-    return Layer(x, h, c, Weights(*rest[:-5]), Marks(*rest[-5:]), cell, batch_first)
+    return Layer(x, h, c, Weights(*rest[:-5]), SequenceInfo(*rest[-5:]), cell, batch_first)
 
 
 class Saved(NamedTuple):
-    """What a walk keeps for backward, each (directions, N, width). Inference has only `z`."""
+    """What forward keeps for backward, each (directions, N, width). Inference has only `z`."""
 
-    z: Tensor  # the slots, before any activation
+    z: Tensor  # the pre-activations
     h: Tensor | None  # the state that entered each step
     c: Tensor | None
-    unnormalised: Tensor | None  # the state's product
+    unnormalised: Tensor | None  # the state's matmul
     unprojected: Tensor | None  # the cell's output

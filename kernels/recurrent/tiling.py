@@ -4,25 +4,25 @@ import torch
 from torch import Tensor
 
 from nlm.kernels.recurrent.operands import CELLS
-from nlm.kernels.runtime.chips import Chip, chip_of
+from nlm.kernels.runtime.gpus import GPUSpec, gpu_of
 from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
 
 ELMAN = "elman"  # what tuned tables call the cells of one gate
 
 
-def candidates(chip: Chip, problem: Problem) -> tuple[Tile, ...]:
+def candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
     """The tiles worth trying, the rule's choice first.
 
-    A small batch needs small tiles to reach many multiprocessors, and deep ones to wait for
+    A small batch needs small tiles to reach many SMs, and deep ones to wait for
     memory few times.
     """
-    stages = 2 if chip.is_amd else 3
+    stages = 2 if gpu.is_amd else 3
     depth = 256 // problem.dtype.itemsize
     gated = problem.kernel != ELMAN  # every gate has its own columns of the weight
     if problem.rows == 0:
-        return (Tile(64, 32 if gated else 64, depth // 4, warps=4, stages=stages),)
-    narrow = Tile(16, 16, depth, warps=2, stages=stages + (not gated))
-    broad = Tile(16, 32, depth // 2 if gated else depth, warps=4, stages=stages)
+        return (Tile(64, 32 if gated else 64, depth // 4, num_warps=4, num_stages=stages),)
+    narrow = Tile(16, 16, depth, num_warps=2, num_stages=stages + (not gated))
+    broad = Tile(16, 32, depth // 2 if gated else depth, num_warps=4, num_stages=stages)
     return (narrow, broad) if gated else (broad, narrow)
 
 
@@ -39,9 +39,9 @@ def problem_of(cell: str, operands: tuple[Tensor, ...], rows: int, H: int) -> Pr
 def tile_for(
     cell: str, device: torch.device, operands: tuple[Tensor, ...], rows: int, H: int
 ) -> Tile:
-    return choose(candidates, chip_of(device), problem_of(cell, operands, rows, H))
+    return choose(candidates, gpu_of(device), problem_of(cell, operands, rows, H))
 
 
-def products_tile(chip: Chip, dtype: torch.dtype) -> Tile:
-    """The tile of `products.py`, whose one launch has results both thin and square."""
-    return Tile(64, 64, 128 // dtype.itemsize, warps=4, stages=2 if chip.is_amd else 3)
+def grouped_gemm_tile(gpu: GPUSpec, dtype: torch.dtype) -> Tile:
+    """The tile of `grouped_gemm.py`, whose one launch has results both thin and square."""
+    return Tile(64, 64, 128 // dtype.itemsize, num_warps=4, num_stages=2 if gpu.is_amd else 3)

@@ -1,4 +1,4 @@
-"""Compile kernels for a chip that is not present, and read what the compiler made.
+"""Compile kernels for a GPU that is not present, and read what the compiler made.
 
 Real launchers are called on meta tensors, so what is inspected is what would run. The process
 must not be one that interprets: TRITON_INTERPRET decides, at import, what `triton.jit` builds.
@@ -18,7 +18,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nlm.kernels.runtime.chips import Chip, simulate
+from nlm.kernels.runtime.gpus import GPUSpec, simulate
 from nlm.kernels.runtime.launch import INTERPRETED, collectors
 
 
@@ -38,24 +38,24 @@ class Compiled:
 class _AbsentDriver:
     """As much of a Triton driver as compilation needs."""
 
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
+    def __init__(self, gpu: GPUSpec) -> None:
+        self.gpu = gpu
 
     def get_current_target(self) -> Any:
-        if self.chip.is_amd:
-            return GPUTarget("hip", self.chip.arch, 64)
-        return GPUTarget("cuda", int(self.chip.arch.removeprefix("sm_")), 32)
+        if self.gpu.is_amd:
+            return GPUTarget("hip", self.gpu.arch, 64)
+        return GPUTarget("cuda", int(self.gpu.arch.removeprefix("sm_")), 32)
 
     def get_current_device(self) -> str:
-        # Triton keys its compiled kernels by device, so each chip needs an identity of its own.
-        return self.chip.arch
+        # Triton keys its compiled kernels by device, so each GPU needs an identity of its own.
+        return self.gpu.arch
 
     def get_current_stream(self, device: str) -> int:
         return 0
 
 
 @contextmanager
-def compiling_for(chip: Chip) -> Iterator[list[Compiled]]:
+def compiling_for(gpu: GPUSpec) -> Iterator[list[Compiled]]:
     """Compile every kernel launched inside on meta tensors. Yields the list that collects them."""
     if INTERPRETED:
         raise RuntimeError("kernels cannot be compiled in a process with TRITON_INTERPRET=1")
@@ -63,8 +63,8 @@ def compiling_for(chip: Chip) -> Iterator[list[Compiled]]:
     collectors.append(lambda kernel: compiled.append(_inspect(kernel)))
     try:
         with (
-            simulate(chip),
-            mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(chip)),
+            simulate(gpu),
+            mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(gpu)),
         ):
             yield compiled
     finally:
@@ -87,7 +87,7 @@ def _inspect(kernel: Any) -> Compiled:
 
 
 def disassemble(kernel: Compiled) -> str:
-    """The SASS of a kernel compiled for an NVIDIA chip."""
+    """The SASS of a kernel compiled for an NVIDIA GPU."""
     return _dump(kernel.machine_code, "-sass")
 
 

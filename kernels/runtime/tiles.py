@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import torch
 
-from nlm.kernels.runtime.chips import Chip
+from nlm import compat
 from nlm.kernels.runtime.events import listeners, tell
+from nlm.kernels.runtime.gpus import GPUSpec
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "tuned"
@@ -22,30 +23,32 @@ SHIPPED = Path(__file__).parent / "tuned"
 
 @dataclass(frozen=True)
 class Tile:
-    """One program's share of a matrix product, and how it is scheduled."""
+    """One program's share of a matmul, and how it is scheduled."""
 
-    rows: int
-    columns: int
-    depth: int  # how much of the reduced axis one step loads
-    warps: int
-    stages: int
-    parts: int = 1  # column strips that the epilogue takes in turn, to stay within registers
-    resident: int = 0  # persistent programs on each multiprocessor; 0 launches one for each tile
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    splits: int = 1  # in the head, epilogue subtiles; in a recurrent matmul, split-K across warps
+    persistent: int = 0  # programs that stay on each SM; 0 launches one for each tile
 
     def __str__(self) -> str:
-        size = f"{self.rows}x{self.columns}x{self.depth}, {self.warps} warps, {self.stages} stages"
-        return (
-            size + f", {self.parts} parts" * (self.parts > 1) + ", resident" * (self.resident > 0)
-        )
+        words = [f"{self.block_m}x{self.block_n}x{self.block_k}", f"{self.num_warps} warps"]
+        words += [f"{self.num_stages} stages", *[f"{self.splits} splits"] * (self.splits > 1)]
+        return ", ".join(words + ["persistent"] * (self.persistent > 0))
 
-    def options(self, chip: Chip) -> dict[str, int]:
+    def as_json(self) -> dict[str, int]:
+        return {compat.TILE_FIELDS[name]: value for name, value in asdict(self).items()}
+
+    def options(self, gpu: GPUSpec) -> dict[str, int]:
         """Triton's launch options.
 
         Unless given a limit, ptxas spills a thin tile's registers to make room for more programs
         than shared memory holds.
         """
-        options = {"num_warps": self.warps, "num_stages": self.stages}
-        if self.rows <= 16 and self.warps <= 8 and not chip.is_amd:
+        options = {"num_warps": self.num_warps, "num_stages": self.num_stages}
+        if self.block_m <= 16 and self.num_warps <= 8 and not gpu.is_amd:
             options["maxnreg"] = 255
         return options
 
@@ -60,6 +63,10 @@ class Problem(NamedTuple):
     softcap: bool = False
 
     def key(self) -> str:
+        """In tuned tables and JSON."""
+        return str(self._replace(kernel=compat.table_name(self.kernel)))
+
+    def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         suffix = "/softcap" if self.softcap else ""
         return f"{self.kernel}/{dtype}/rows={self.rows or 'any'}/depth={self.depth}{suffix}"
@@ -71,8 +78,8 @@ class Choice(NamedTuple):
     candidates: tuple[Tile, ...]
 
 
-Table = dict[str, dict[str, Tile]]  # chip name -> Problem.key() -> tile
-Rule = Callable[[Chip, Problem], tuple[Tile, ...]]
+Table = dict[str, dict[str, Tile]]  # GPU name -> Problem.key() -> tile
+Rule = Callable[[GPUSpec, Problem], tuple[Tile, ...]]
 
 _forced: list[tuple[Tile, Problem | None]] = []
 
@@ -81,17 +88,17 @@ def row_class(rows: int) -> int:
     return 16 if rows <= 16 else 64 if rows <= 64 else 0
 
 
-def choose(rule: Rule, chip: Chip, problem: Problem) -> Tile:
-    tile = (_forced and _forced_on(problem)) or _choose(rule, chip, problem)
+def choose(rule: Rule, gpu: GPUSpec, problem: Problem) -> Tile:
+    tile = (_forced and _forced_on(problem)) or _choose(rule, gpu, problem)
     if listeners:
-        tell(Choice(problem, tile, rule(chip, problem)))
+        tell(Choice(problem, tile, rule(gpu, problem)))
     return tile
 
 
 @functools.cache
-def _choose(rule: Rule, chip: Chip, problem: Problem) -> Tile:
+def _choose(rule: Rule, gpu: GPUSpec, problem: Problem) -> Tile:
     """Only candidates are known to compile with every option, so no table can bring another."""
-    candidates, tuned = rule(chip, problem), tuned_for(chip).get(problem.key())
+    candidates, tuned = rule(gpu, problem), tuned_for(gpu).get(problem.key())
     if tuned is not None and tuned not in candidates:
         warnings.warn(
             f"nlm ignores the tuned tile for {problem.key()}: {tuned!r} is no candidate here",
@@ -104,12 +111,12 @@ def _forced_on(problem: Problem) -> Tile | None:
     return next((tile for tile, only in reversed(_forced) if only in (None, problem)), None)
 
 
-def preferred(chip: Chip, problem: Problem) -> Tile | None:
-    return _forced_on(problem) or tuned_for(chip).get(problem.key())
+def preferred(gpu: GPUSpec, problem: Problem) -> Tile | None:
+    return _forced_on(problem) or tuned_for(gpu).get(problem.key())
 
 
-def tuned_for(chip: Chip) -> dict[str, Tile]:
-    return _tuned().get(chip.name, {})
+def tuned_for(gpu: GPUSpec) -> dict[str, Tile]:
+    return _tuned().get(gpu.name, {})
 
 
 @contextmanager
@@ -158,7 +165,8 @@ def forget_tables() -> None:
 def _read_tile(fields: dict[str, int]) -> Tile:
     if not all(type(value) is int for value in fields.values()):
         raise TypeError(f"{fields} has a field that is not a whole number")
-    return Tile(**fields)
+    names = {stored: name for name, stored in compat.TILE_FIELDS.items()}
+    return Tile(**{names[stored]: value for stored, value in fields.items()})
 
 
 def load_table(path: Path) -> Table:
@@ -176,7 +184,7 @@ def load_table(path: Path) -> Table:
 
 def table_as_json(table: Table) -> dict[str, object]:
     chips = {
-        name: {key: asdict(tile) for key, tile in sorted(entries.items())}
+        name: {key: tile.as_json() for key, tile in sorted(entries.items())}
         for name, entries in table.items()
     }
     return {"format": FORMAT, "chips": chips}

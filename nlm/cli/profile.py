@@ -22,7 +22,7 @@ from nlm.bench.suite import is_missing
 from nlm.cli import selection
 from nlm.cli.arguments import UsageError, add_common, check_outputs, tuned_table
 from nlm.functional.backends import HAS_TRITON
-from nlm.kernels.runtime.chips import TARGETS
+from nlm.kernels.runtime.gpus import TARGETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     selection.add_selection(parser)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--trace", type=Path, metavar="FILE", help="(default: a temporary file)")
-    mode.add_argument("--target", choices=TARGETS, help="compile for this chip; needs no GPU")
+    mode.add_argument("--target", choices=TARGETS, help="compile for this GPU, present or not")
     mode.add_argument("--ncu", action="store_true", help="run under Nsight Compute")
     add_common(parser)
 

@@ -12,7 +12,7 @@ from nlm.bench.ops import OPS
 from nlm.bench.runner import Runner
 from nlm.cli.arguments import UsageError, open_device, positive
 
-MOST_LAYERS, LARGEST_SIZE = 10_000, 2**48
+MAX_LAYERS, LARGEST_SIZE = 10_000, 2**48
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +50,7 @@ def _reshaped(case: Case, text: str) -> Case:
                 f"--shape has {part!r}, and {case.op} takes positive whole numbers, "
                 f"as in {OPS[case.op].shape(case)}"
             )
-        most = MOST_LAYERS if letter.lower() == "layers" else LARGEST_SIZE
+        most = MAX_LAYERS if letter.lower() == "layers" else LARGEST_SIZE
         if float(value) > most:
             raise UsageError(f"--shape has {part[:40]!r}, and takes at most {most:,} for {letter}")
         given[letters[letter.lower()]] = int(value)

@@ -15,7 +15,7 @@ from nlm.cli import selection
 from nlm.cli.arguments import UsageError, add_common, check_outputs
 from nlm.cli.progress import Progress
 from nlm.kernels.runtime import tiles
-from nlm.kernels.runtime.chips import chip_of
+from nlm.kernels.runtime.gpus import gpu_of
 from nlm.system.files import save_json
 from nlm.system.memory import capacity
 
@@ -55,7 +55,7 @@ def _as_text(findings: list[tune.Finding]) -> str:
         for tile, row in zip(search.tiles, rows, strict=True):
             verdict = "; ".join(filter(None, ["chosen" * (tile == best), row.note]))
             times = [duration(row.seconds), figure(row.spread, "{:.0%}")]
-            cells.append([search.problem.key(), search.case.name, str(tile), *times, verdict])
+            cells.append([str(search.problem), search.case.name, str(tile), *times, verdict])
     return markdown(cells) if findings else "These shapes have one candidate tile each."
 
 
@@ -66,16 +66,16 @@ def run(options: argparse.Namespace) -> int:
     check_outputs({"--out": options.out})
     if options.out:
         _table_at(options.out)
-    # A simulated chip must not lend its name to a table that a real one would load.
-    chip = chip_of(runner.device)
-    name = "interpreter" if runner.interpreted else chip.name
+    # A simulated GPU must not lend its name to a table that a real one would load.
+    gpu = gpu_of(runner.device)
+    name = "interpreter" if runner.interpreted else gpu.name
     cache = None if options.out or runner.interpreted else _open_cache()
 
     cases = selection.for_interpreter(selection.select(options, gpu=True), options, runner)
     for case in cases if options.shape else ():
         require_room(case, runner.device)
     cases = [case for case in cases if needed_bytes(case) <= capacity(runner.device)]
-    searches, findings = tune.searches_for(cases, chip), []
+    searches, findings = tune.searches_for(cases, gpu), []
     progress = Progress(len(searches))
     for finding in tune.run_searches(searches, runner):
         findings.append(finding)
@@ -86,12 +86,12 @@ def run(options: argparse.Namespace) -> int:
             table = _table_at(options.out)
             table.setdefault(name, {})[key] = finding.best
             save_json(options.out, tiles.table_as_json(table))
-        progress.show(len(findings), key)
+        progress.show(len(findings), str(finding.search.problem))
 
     saved, count = cache or options.out, sum(bool(finding.best) for finding in findings)
     if options.json:
         problems = {
-            search.problem.key(): {"tile": best and asdict(best), "rows": list(map(asdict, rows))}
+            search.problem.key(): {"tile": best and best.as_json(), "rows": list(map(asdict, rows))}
             for search, rows, best in findings
         }
         print(json.dumps({"chip": name, "saved": saved and str(saved), "problems": problems}))

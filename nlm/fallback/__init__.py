@@ -1,1 +1,1 @@
-"""PyTorch twins of the kernels: what runs on a CPU, on Apple GPUs and on older NVIDIA GPUs."""
+"""PyTorch fallbacks of the kernels: what runs on a CPU, on Apple GPUs and on older NVIDIA GPUs."""

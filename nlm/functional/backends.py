@@ -10,7 +10,7 @@ from torch import Tensor
 
 NAMES = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-AMD_CHIPS = ("gfx942",)
+AMD_ARCHS = ("gfx942",)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -64,7 +64,7 @@ def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
     if not (interpreted or input.is_meta or (input.is_cuda and _supported(input.device))):
         raise RuntimeError(
             f'the "triton" backend got tensors on {input.device}, and needs an NVIDIA GPU of sm_80 '
-            f"or later, an AMD GPU in {AMD_CHIPS}, or CPU tensors with TRITON_INTERPRET=1"
+            f"or later, an AMD GPU in {AMD_ARCHS}, or CPU tensors with TRITON_INTERPRET=1"
         )
     return True
 
@@ -96,7 +96,7 @@ def explain(device: torch.device, dtype: torch.dtype) -> str:
     if not HAS_TRITON:
         return "Triton is not installed"
     if not _supported(device):
-        return f"the GPU is neither NVIDIA's sm_80 or later, nor one of AMD's {AMD_CHIPS}"
+        return f"the GPU is neither NVIDIA's sm_80 or later, nor one of AMD's {AMD_ARCHS}"
     return "the GPU is supported" if dtype in KERNEL_DTYPES else f"no kernel takes {dtype}"
 
 
@@ -106,4 +106,4 @@ def _interpreting() -> bool:
 
 def _supported(device: torch.device) -> bool:
     gpu = torch.cuda.get_device_properties(device)
-    return gpu.gcnArchName.startswith(AMD_CHIPS) if torch.version.hip else gpu.major >= 8
+    return gpu.gcnArchName.startswith(AMD_ARCHS) if torch.version.hip else gpu.major >= 8

@@ -91,7 +91,7 @@ def saved_tensors(ctx: Any, op: str, way_out: str, *upstream: Tensor) -> list[An
     return tensors
 
 
-def graph_is_spent() -> bool:
+def is_last_backward() -> bool:
     """Whether the running backward is its graph's last, so that it may overwrite what it saved."""
     return not traced() and not torch_private.backward_retains_graph()
 

@@ -43,7 +43,7 @@ class _Cell(nn.RNNCellBase):
 
 
 def _norm_names(cell: str) -> tuple[str, ...]:
-    return ("gain_ih", "gain_hh", *("gain_cell", "shift_cell") * CELLS[cell].memory)
+    return ("gain_ih", "gain_hh", *("gain_cell", "shift_cell") * CELLS[cell].has_cell_state)
 
 
 class RNNCell(_Cell):

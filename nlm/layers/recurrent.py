@@ -48,7 +48,7 @@ class Recurrent(nn.RNNBase):
         **kwargs: Any,
     ) -> None:
         check_flag("layer_norm", layer_norm)
-        if CELLS[cell].memory and isinstance(zoneout, tuple | list) and len(zoneout) == 2:
+        if CELLS[cell].has_cell_state and isinstance(zoneout, tuple | list) and len(zoneout) == 2:
             zoneout = (_rate("zoneout[0]", zoneout[0]), _rate("zoneout[1]", zoneout[1]))
         else:
             zoneout = _rate("zoneout", zoneout)
@@ -83,7 +83,7 @@ class Recurrent(nn.RNNBase):
     def _stack(self) -> Stack:
         zoneout = self.zoneout
         if not isinstance(zoneout, tuple):
-            zoneout = (zoneout, zoneout if CELLS[self.cell].memory else 0.0)
+            zoneout = (zoneout, zoneout if CELLS[self.cell].has_cell_state else 0.0)
         return Stack(
             self.cell, self.num_layers, 1 + bool(self.bidirectional), self.input_size,
             self.hidden_size, self.proj_size or self.hidden_size, self.bias, self.layer_norm,

@@ -16,9 +16,9 @@ from nlm.bench.dry_run import events_of
 from nlm.bench.measure import Row, ran
 from nlm.cli.main import main
 from nlm.kernels.head import tiling
-from nlm.kernels.recurrent import regimes, step
+from nlm.kernels.recurrent import step, strategies
 from nlm.kernels.runtime import tiles
-from nlm.kernels.runtime.chips import TARGETS, chip_of
+from nlm.kernels.runtime.gpus import TARGETS, gpu_of
 
 H100 = TARGETS["sm_90"]
 STEP = Case("", "rnn_step", 3, 16, 40, backward=False)
@@ -40,9 +40,10 @@ def named(*names):
 def test_each_problem_is_searched_once_and_both_walks_are():
     searches = tune.searches_for(named("llama3-8b", "finetune", "step-1x256", "wide-gru"), H100)
     assert [(s.problem.kernel, s.case.graph) for s in searches] == [
-        ("head", False), ("elman", True), ("walk-gru", False), ("walk-gru-back", False),
+        ("head", False), ("elman", True), ("gru-layer-forward", False),
+        ("gru-layer-backward", False),
     ]  # fmt: skip
-    assert {regimes.regime_of(tile) for tile in searches[2].tiles} == {"split", "stepped"}
+    assert {strategies.strategy_of(tile) for tile in searches[2].tiles} == {"multi-SM", "per-step"}
 
 
 def test_the_search_rejects_wrong_tiles_and_ignores_noise():
@@ -58,15 +59,15 @@ def test_the_search_rejects_wrong_tiles_and_ignores_noise():
 @pytest.mark.parametrize("fault, note", [(0.5, "wrong: off by"), (None, "different bits")])
 def test_a_tile_with_a_wrong_or_unsteady_result_is_rejected(kernels, monkeypatch, fault, note):
     device = torch.empty(0, device=kernels.device).device
-    [search] = tune.searches_for([STEP], chip_of(device))
-    advance = step.advance
+    [search] = tune.searches_for([STEP], gpu_of(device))
+    step_forward = step.step_forward
 
     def faulty(operands, cell, h, *rest):
-        advance(operands, cell, h, *rest)
+        step_forward(operands, cell, h, *rest)
         if tiles.preferred(H100, search.problem) == search.tiles[0]:
             h[0] += fault or len(kernels.launched) / 64
 
-    monkeypatch.setattr(step, "advance", faulty)
+    monkeypatch.setattr(step, "step_forward", faulty)
     rows = tune.time_tiles(device, None, search._replace(case=STEP))
     assert note in rows[0].note and ran(rows[1])
     assert tune.best_tile(search.tiles, rows) == search.tiles[1]

@@ -13,8 +13,8 @@ from nlm.bench.profile import live, nsight
 from nlm.bench.profile.trace import Kernel, kernels_in
 from nlm.functional.backends import HAS_TRITON
 from nlm.functional.head.plan import Plan
-from nlm.kernels.runtime.chips import TARGETS
 from nlm.kernels.runtime.events import Launch
+from nlm.kernels.runtime.gpus import TARGETS
 from nlm.kernels.runtime.occupancy import occupancy
 from tests.bench.samples import CASE
 from tests.kernels.names import KERNELS
@@ -93,7 +93,7 @@ def test_a_target_needs_no_gpu(command):
         "--target",
         "sm_86",
     )[1]
-    assert "walk-tanh is stepped" in out and "| nlm_walk | 7 " in out
+    assert "tanh-layer-forward is per-step" in out and "| nlm_recurrent_forward | 7 " in out
 
 
 @needs_triton
@@ -101,8 +101,8 @@ def test_a_target_needs_no_gpu(command):
 def test_a_divergence_names_the_plan_that_runs(dtype, plan):
     case = Case("", "linear_kl_div", 64, 32, 500, dtype)
     events = events_of(case, TARGETS["sm_90"])
-    surveys = sum(isinstance(each, Launch) and each.kernel == "nlm_survey" for each in events)
-    assert surveys == (2 if plan is Plan.CHUNKS else 4)
+    passes = sum(isinstance(each, Launch) and each.kernel == "nlm_lse_partials" for each in events)
+    assert passes == (2 if plan is Plan.CHUNKS else 4)
     assert [each for each in events if isinstance(each, Plan)][-1] is plan
 
 

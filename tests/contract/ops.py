@@ -108,7 +108,7 @@ def planned(chosen, blocks=Blocks(2**20, 2**20)):  # noqa: B008
         ),
     }
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(tokens, "WORTH_A_WAIT", 0))
+        stack.enter_context(mock.patch.object(tokens, "MIN_WORK_FOR_SYNC", 0))
         for module in (decoding, kl_ops, logprobs, loss_ops, scoring, softmax):
             for name in patches.keys() & vars(module).keys():
                 stack.enter_context(mock.patch.object(module, name, patches[name]))
@@ -152,19 +152,19 @@ class Op:
 
 
 @contextlib.contextmanager
-def in_regime(regime):
-    """Walk in one regime, at sizes that would choose another."""
+def with_strategy(strategy):
+    """Walk in one strategy, at sizes that would choose another."""
     if not HAS_TRITON:
         yield
         return
-    from nlm.kernels.recurrent import regimes
+    from nlm.kernels.recurrent import strategies
 
-    plain = regimes.tiles_for
+    plain = strategies.tiles_for
 
     def tiles_for(*args):
-        return [tile for tile in plain(*args) if regimes.regime_of(tile) == regime]
+        return [tile for tile in plain(*args) if strategies.strategy_of(tile) == strategy]
 
-    with mock.patch.object(regimes, "tiles_for", tiles_for):
+    with mock.patch.object(strategies, "tiles_for", tiles_for):
         yield
 
 
@@ -236,7 +236,7 @@ class Layers(Op):
         return layers
 
     def planning(self):
-        return contextlib.nullcontext() if self.plan is None else in_regime(*self.plan)
+        return contextlib.nullcontext() if self.plan is None else with_strategy(*self.plan)
 
 
 @dataclass(frozen=True)
@@ -279,16 +279,18 @@ WEIGHTED = replace(LOSS, make=weighted_tensors).given(z_loss=0.01, return_stats=
 SMOOTH = WEIGHTED.given(label_smoothing=0.1)
 LOGPROBS = Op("linear_logprobs", index_tensors, "nlm_statistics")
 SEVERAL = replace(LOGPROBS, make=several_index_tensors)
-TOPK = Op("linear_topk", head_tensors, "nlm_top_words", {"k": 5})
+TOPK = Op("linear_topk", head_tensors, "nlm_topk", {"k": 5})
 KL = Op("linear_kl_div", teacher_tensors, "nlm_divergences")
 SOFTMAX = Op("linear_softmax", head_tensors, "nlm_exponentials")
 LOG_SOFTMAX = Op("linear_log_softmax", head_tensors, "nlm_exponentials")
 STEP = Op("rnn_step", step_tensors, "nlm_step")
 GRU_STEP = Op("gru_step", gru_tensors, "nlm_step")
 LSTM_STEP = Op("lstm_step", lstm_tensors, "nlm_step")
-RNN = Layers("tanh", None, "nlm_walk", {"num_layers": 2})
-GRU = Layers("gru", None, "nlm_walk", {"bidirectional": True}, marks=("lengths", "resets"))
-LSTM = Layers("lstm", None, "nlm_walk")
+RNN = Layers("tanh", None, "nlm_recurrent_forward", {"num_layers": 2})
+GRU = Layers(
+    "gru", None, "nlm_recurrent_forward", {"bidirectional": True}, marks=("lengths", "resets")
+)
+LSTM = Layers("lstm", None, "nlm_recurrent_forward")
 EVERY_OPTION = dict(layer_norm=True, zoneout=(0.25, 0.125), proj_size=True, return_cells=True)
 FULL_LSTM = replace(GRU, function="lstm").given(**EVERY_OPTION)
 
@@ -321,7 +323,7 @@ KLS = {
 }
 STEPS = {f"step-{f}": STEP.given(nonlinearity=f) for f in ("tanh", "relu", "sigmoid")}
 STEPS |= {"step-gru": GRU_STEP, "step-lstm": LSTM_STEP}
-# tests/kernels/test_regimes.py has each cell and option in each regime.
+# tests/kernels/test_strategies.py has each cell and option in each strategy.
 LAYERS = {"layers-rnn": RNN, "layers-gru": GRU, "layers-lstm": LSTM}
 OPS = HEADS | KLS | {"topk": TOPK} | STEPS | LAYERS | MIXING
 # One of each function, for checks that do not depend on the plan or the options.

@@ -84,7 +84,8 @@ def far_apart(tensor):
     return room.as_strided(tensor.shape, (stride, 1)).copy_(tensor)
 
 
-# Layers and scans take contiguous tensors. tests/kernels/test_regimes.py has the layers' offsets.
+# Layers and scans take contiguous tensors. tests/kernels/test_strategies.py has the layers'
+# offsets.
 @each(
     {n: op for n, op in FUNCTIONS.items() if n not in ("layers-full", "scan")}
     | {"loss-recompute": LOSSES["loss-recompute"]}

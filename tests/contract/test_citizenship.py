@@ -2,6 +2,7 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -275,7 +276,7 @@ def test_backward_keeps_the_backend_of_its_forward(op, kernels):
 @each(STEPS)
 def test_a_step_is_one_launch_forward_and_two_backward(op, kernels):
     run(torch.autocast(kernels.device, torch.bfloat16)(op.formula()), leaves(op.tensors(kernels)))
-    assert kernels.launched == ["nlm_step", "nlm_step_gradients", "nlm_products"]
+    assert kernels.launched == ["nlm_step", "nlm_step_gradients", "nlm_grouped_gemm"]
 
 
 @each({"step": STEPS["step-gru"]})
@@ -327,11 +328,13 @@ def test_a_gpu_that_is_not_the_current_one(op, kernels):
 @pytest.mark.hardware
 @needs_gpu
 @each({name: op for name, op in FUNCTIONS.items() if name != "scan"})
-def test_tf32_only_when_allowed(op, kernels, monkeypatch):
+def test_tf32_only_when_allowed(op, kernels, request):
     tensors = op.tensors(kernels, size=(130, 256, 300))
     strict = check(op, kernels, tensors)
     setting = torch.backends.cudnn.rnn if op is FULL_LSTM else torch.backends.cuda.matmul
-    monkeypatch.setattr(setting, "fp32_precision", "tf32")
+    # monkeypatch would undo this by deleting the attribute, which raises.
+    request.addfinalizer(partial(setattr, setting, "fp32_precision", setting.fp32_precision))
+    setting.fp32_precision = "tf32"
     loose, rows = run(op.formula(), leaves(tensors)), slice(None)
     if op is TOPK:  # TF32 may swap two close words, and then that row has another gradient
         rows = (loose["output 1"] == strict["output 1"]).all(1)

@@ -33,9 +33,9 @@ KINDS = {
     "topk": TOPK,
     "kl-capped": KL.given(divergence="jensen-shannon", softcap=9.0),
     "kl-by-token": KL.given(reduction="none"),
-    "sample": Op("linear_sample", head_tensors, "nlm_survey"),
+    "sample": Op("linear_sample", head_tensors, "nlm_lse_partials"),
     "sample-filtered": Op(
-        "linear_sample", head_tensors, "nlm_survey", {"top_p": 0.9, "min_p": 0.01}
+        "linear_sample", head_tensors, "nlm_lse_partials", {"top_p": 0.9, "min_p": 0.01}
     ),
 }
 

@@ -1,4 +1,4 @@
-"""Every kernel's compiled code, on each tile that the emulated chip can take, against float64.
+"""Every kernel's compiled code, on each tile that the emulated GPU can take, against float64.
 
 test_emulated.py runs this file. To run it alone: NLM_EMULATE=sm_90 pytest tests/emulator/cases.py
 
@@ -17,15 +17,15 @@ from nlm import functional
 from nlm.functional.head.plan import Plan
 from nlm.kernels.head import tiling as head
 from nlm.kernels.mixing import linear as mixing
-from nlm.kernels.recurrent import regimes
+from nlm.kernels.recurrent import strategies
 from nlm.kernels.recurrent import tiling as step
-from nlm.kernels.runtime.chips import TARGETS, simulate
+from nlm.kernels.runtime.gpus import TARGETS, simulate
 from nlm.kernels.runtime.tiles import Problem, force
 from tests.contract import ops
 from tests.contract.checks import check
 from tests.kernels.names import KERNELS
 
-CHIP = TARGETS[os.environ["NLM_EMULATE"]]
+SPEC = TARGETS[os.environ["NLM_EMULATE"]]
 BF16, F32 = torch.bfloat16, torch.float32
 launched = set()
 
@@ -37,7 +37,7 @@ def kernels(kernels):
 
 
 def name_of(tile, dtype):
-    size = f"{tile.rows}x{tile.columns}x{tile.depth}-{tile.warps}w{tile.stages}s"
+    size = f"{tile.block_m}x{tile.block_n}x{tile.block_k}-{tile.num_warps}w{tile.num_stages}s"
     return f"{size}-{str(dtype).removeprefix('torch.')}"
 
 
@@ -47,30 +47,30 @@ def every_tile(rule, kernel=""):
         for dtype in (BF16, F32)
         for rows in (0, 64, 16)
         for depth in (4096, 256)
-        for tile in rule(CHIP, Problem(kernel, dtype, rows, depth))
+        for tile in rule(SPEC, Problem(kernel, dtype, rows, depth))
     )
     return pytest.mark.parametrize("tile, dtype", pairs, ids=[name_of(*pair) for pair in pairs])
 
 
 def past_the_pipeline(tile):
-    return tile.stages * tile.depth + 16
+    return tile.num_stages * tile.block_k + 16
 
 
 @pytest.fixture
-def two_multiprocessors():
+def two_sms():
     """So that a persistent program takes several tiles in turn."""
-    with simulate(dataclasses.replace(CHIP, multiprocessors=2)):
+    with simulate(dataclasses.replace(SPEC, num_sms=2)):
         yield
 
 
 @every_tile(head.candidates)
-def test_head_tiles(kernels, two_multiprocessors, tile, dtype):
-    """Forward keeps E for one gradient, and the other's backward does the product again."""
-    N, D, V = tile.rows + 3, past_the_pipeline(tile), tile.columns + 8
+def test_head_tiles(kernels, two_sms, tile, dtype):
+    """Forward keeps E for one gradient, and the other's backward does the matmul again."""
+    N, D, V = tile.block_m + 3, past_the_pipeline(tile), tile.block_n + 8
     with force(tile):
         for op in (ops.LOSS.under(Plan.KEEP), ops.LOSS.under(Plan.RECOMPUTE)):
             check(op, kernels, op.tensors(kernels, dtype, (N, D, V)))
-        assert "nlm_recomputed_gradient" in kernels.launched
+        assert "nlm_dlogits_recompute" in kernels.launched
         # Each token has a word of its own far above the rest.
         words, weight = torch.randperm(V)[:N], torch.randn(V, D).sign().to(dtype)
         assert torch.equal(functional.linear_sample(weight[words], weight).tokens, words)
@@ -79,7 +79,7 @@ def test_head_tiles(kernels, two_multiprocessors, tile, dtype):
 @every_tile(step.candidates, step.ELMAN)
 def test_step_tiles(kernels, tile, dtype):
     with force(tile):
-        size = (tile.rows + 3, past_the_pipeline(tile), tile.columns + 8)
+        size = (tile.block_m + 3, past_the_pipeline(tile), tile.block_n + 8)
         tensors = ops.STEP.tensors(kernels, dtype, size)
         check(ops.STEP, kernels, tensors, frozen=set(tensors))
 
@@ -87,7 +87,7 @@ def test_step_tiles(kernels, tile, dtype):
 @every_tile(step.candidates, "lstm")
 def test_gated_step_tiles(kernels, tile, dtype):
     with force(tile):
-        size = (tile.rows + 3, past_the_pipeline(tile), tile.columns + 8)
+        size = (tile.block_m + 3, past_the_pipeline(tile), tile.block_n + 8)
         tensors = ops.LSTM_STEP.tensors(kernels, dtype, size)
         check(ops.LSTM_STEP, kernels, tensors, frozen=set(tensors))
 
@@ -95,7 +95,7 @@ def test_gated_step_tiles(kernels, tile, dtype):
 @every_tile(mixing.candidates)
 @ops.each({"gated": ops.GATED, "window": ops.WINDOW})
 def test_activated_tiles(kernels, op, tile, dtype):
-    size = (tile.rows + 3, past_the_pipeline(tile), tile.columns // 2 + 8)
+    size = (tile.block_m + 3, past_the_pipeline(tile), tile.block_n // 2 + 8)
     with force(tile):
         check(op, kernels, op.tensors(kernels, dtype, size))
 
@@ -104,11 +104,15 @@ def every_layer_tile():
     """Only the tile that holds the whole weight depends on H, and the others are tried at 40."""
     found = {}
     for cell, dtype, H in (("lstm", BF16, 128), ("gru", BF16, 40), ("tanh", BF16, 40)):
-        shape = regimes.Shape(cell, dtype, "ieee", 33, H, H, 1, False, False)
-        for tile in regimes.candidates(CHIP, shape):
-            regime = regimes.regime_of(tile)
-            size = H if regime == regimes.ALONE else 40
-            name = regime if regime == regimes.ALONE else f"{regime}-{tile.rows}x{tile.columns}"
+        shape = strategies.Shape(cell, dtype, "ieee", 33, H, H, 1, False, False)
+        for tile in strategies.candidates(SPEC, shape):
+            strategy = strategies.strategy_of(tile)
+            size = H if strategy == strategies.SINGLE_SM else 40
+            name = (
+                strategy
+                if strategy == strategies.SINGLE_SM
+                else f"{strategy}-{tile.block_m}x{tile.block_n}"
+            )
             found.setdefault(name, (tile, cell, size))
     return pytest.mark.parametrize("tile, cell, H", found.values(), ids=found)
 
@@ -116,9 +120,9 @@ def every_layer_tile():
 @every_layer_tile()
 def test_layer_tiles(kernels, tile, cell, H):
     op = dataclasses.replace(ops.LSTM, function=cell, most=(99, H))
-    with mock.patch.object(regimes, "tiles_for", lambda *_: [tile]):
-        check(op, kernels, op.tensors(kernels, BF16, (tile.rows + 1, 8, H)))
-    assert "nlm_walk_back" in kernels.launched
+    with mock.patch.object(strategies, "tiles_for", lambda *_: [tile]):
+        check(op, kernels, op.tensors(kernels, BF16, (tile.block_m + 1, 8, H)))
+    assert "nlm_recurrent_backward" in kernels.launched
 
 
 # The kernels that have no tile, and the options that change the others most.
@@ -132,8 +136,8 @@ OTHERS = {
     "topk": (ops.TOPK, BF16, (3, 16, 1000)),
     "kl": (ops.KLS["kl-jensen-shannon"], BF16, (5, 16, 75)),
     "step-gru": (ops.GRU_STEP, BF16, (70, 72, 40)),
-    "layers-full-split": (ops.FULL_LSTM.under(regimes.SPLIT), BF16, (5, 8, 19)),
-    "layers-float32-split": (ops.LSTM.under(regimes.SPLIT), F32, (5, 8, 16)),
+    "layers-full-split": (ops.FULL_LSTM.under(strategies.MULTI_SM), BF16, (5, 8, 19)),
+    "layers-float32-split": (ops.LSTM.under(strategies.MULTI_SM), F32, (5, 8, 16)),
     "scan": (LONG_SCAN, BF16, (1, 16, 19)),
 }
 
@@ -155,8 +159,8 @@ def test_a_filter_that_keeps_only_the_likeliest_word(kernels, filters):
     x, weight = torch.randn(3, 16, dtype=BF16), torch.randn(1000, 16, dtype=BF16) / 2
     drawn = functional.linear_sample(x, weight, **filters)
     assert torch.equal(drawn.tokens, (x.double() @ weight.double().T).argmax(1))
-    assert "nlm_truncate" in kernels.launched
+    assert "nlm_rejection_sample" in kernels.launched
 
 
 def test_the_cases_above_launch_every_kernel():
-    assert launched | {"nlm_recomputed_gradient"} == KERNELS  # test_head_tiles asserts that one
+    assert launched | {"nlm_dlogits_recompute"} == KERNELS  # test_head_tiles asserts that one

@@ -1,4 +1,4 @@
-"""Make Triton compile for an NVIDIA chip, and hand each launch on CPU tensors to the emulator."""
+"""Make Triton compile for an NVIDIA GPU, and hand each launch on CPU tensors to the emulator."""
 
 import functools
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nlm.functional import backends
-from nlm.kernels.runtime.chips import Chip
+from nlm.kernels.runtime.gpus import GPUSpec
 from nlm.kernels.runtime.offline import compiling_for
 from tests.emulator.cta import Kernel
 from tests.emulator.launch import Descriptor, Launch
@@ -54,7 +54,7 @@ def _parameters(compiled, given: dict) -> Iterator:
 
 
 @contextmanager
-def emulating(chip: Chip) -> Iterator[None]:
+def emulating(gpu: GPUSpec) -> Iterator[None]:
     compile_or_find = JITFunction.run
 
     def run(function, *args, grid, warmup, **options):
@@ -67,7 +67,7 @@ def emulating(chip: Chip) -> Iterator[None]:
         return compiled
 
     with (
-        compiling_for(chip),
+        compiling_for(gpu),
         triton.knobs.cache.scope(),
         mock.patch.object(JITFunction, "run", run),
         mock.patch.object(backends, "_interpreting", lambda: True),  # so that CPU tensors pass

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from nlm.kernels.recurrent.exchange import MOST_POLLS
-from nlm.kernels.recurrent.regimes import SPLIT
+from nlm.kernels.recurrent.grid_barrier import MAX_POLLS
+from nlm.kernels.recurrent.strategies import MULTI_SM
 from tests.contract import ops
 from tests.contract.checks import check
 from tests.emulator import driver
@@ -40,13 +40,13 @@ def calling(op, size):
 
 topk = calling(ops.TOPK, (2, 16, 1000))
 loss = calling(ops.LOSS, (131, 264, 136))  # it takes TMA and wgmma
-layer = calling(ops.LSTM.under(SPLIT), (5, 8, 16))
+layer = calling(ops.LSTM.under(MULTI_SM), (5, 8, 16))
 ARRIVAL = r"@%p\d+ (atom|red)\S*\.release[^;]*;"
 
 # The call, its kernel, what is replaced and by what, and what the emulator must say.
 FAULTS = {
     "top-k's barrier": (
-        topk, "nlm_top_words", {barrier_in("head/top_words.py", "other threads"): "\n"},
+        topk, "nlm_topk", {barrier_in("head/topk.py", "other threads"): "\n"},
         "read-after-write race in global memory",
     ),
     "combine's barrier": (
@@ -54,16 +54,18 @@ FAULTS = {
         "write-after-write race in global memory",
     ),
     "barrier before a release": (
-        layer, "nlm_walk", {barrier_in("recurrent/exchange.py", "one thread adds"): "\n"},
-        "race between CTAs",
+        layer, "nlm_recurrent_forward",
+        {barrier_in("recurrent/grid_barrier.py", "one thread adds"): "\n"}, "race between CTAs",
     ),
-    "release": (layer, "nlm_walk", {r"\.release": ".relaxed"}, "race between CTAs"),
-    "acquire": (layer, "nlm_walk_back", {r"\.acquire": ".relaxed"}, "race between CTAs"),
-    "arrival": (layer, "nlm_walk", {ARRIVAL: ""}, "deadlock"),
+    "release": (layer, "nlm_recurrent_forward", {r"\.release": ".relaxed"}, "race between CTAs"),
+    "acquire": (layer, "nlm_recurrent_backward", {r"\.acquire": ".relaxed"}, "race between CTAs"),
+    "arrival": (layer, "nlm_recurrent_forward", {ARRIVAL: ""}, "deadlock"),
     "every barrier": (loss, "nlm_combine", {r"bar\.sync\s+0;": ""}, "race in shared memory"),
-    "load's mask": (layer, "nlm_walk", {r"@%p\d+ (?=ld\.global\.cg)": ""}, "out of bounds"),
+    "load's mask": (
+        layer, "nlm_recurrent_forward", {r"@%p\d+ (?=ld\.global\.cg)": ""}, "out of bounds",
+    ),
     "alignment": (
-        layer, "nlm_walk", {r"(st\.global.*\+) 0 \]": r"\1 1 ]"}, "misaligned address",
+        layer, "nlm_recurrent_forward", {r"(st\.global.*\+) 0 \]": r"\1 1 ]"}, "misaligned address",
     ),
     "proxy fence": (loss, "nlm_exponentials", {r"fence\.proxy[^;]*;": ""}, "no proxy fence"),
     "wait for a TMA store": (
@@ -74,7 +76,7 @@ FAULTS = {
         loss, "nlm_exponentials", {r"mbarrier\.try_wait[^;]*;[^;]*;": ""}, "a copy in flight",
     ),
     "wait for cp.async": (
-        loss, "nlm_target_scores", {r"cp\.async\.wait_group[^;]*;": ""}, "a copy in flight",
+        loss, "nlm_target_logits", {r"cp\.async\.wait_group[^;]*;": ""}, "a copy in flight",
     ),
 }  # fmt: skip
 
@@ -102,11 +104,11 @@ def test_a_fault_is_named(kernels, monkeypatch, call, kernel, changes, symptom):
         call(kernels)
 
 
-@pytest.mark.parametrize("kernel", ["nlm_walk", "nlm_walk_back"])
+@pytest.mark.parametrize("kernel", ["nlm_recurrent_forward", "nlm_recurrent_backward"])
 def test_a_poll_that_is_never_answered_gives_up_and_asserts(kernels, monkeypatch, kernel):
     for name in ("check_read", "check_write"):  # after giving up, it races to its end
         monkeypatch.setattr(GridHistory, name, lambda *_: None)
-    most = "|".join(str(MOST_POLLS.value + offset) for offset in (0, -1))
+    most = "|".join(str(MAX_POLLS.value + offset) for offset in (0, -1))
     plant(monkeypatch, kernel, {ARRIVAL: "", rf"(setp.*, )({most});": r"\g<1>20;"})
     with pytest.raises(Fault, match="assertion failed.*gave up.*NLM_MULTI_SM_RNN=0"):
         layer(kernels)
@@ -116,6 +118,6 @@ def test_a_poll_that_is_never_answered_gives_up_and_asserts(kernels, monkeypatch
 def test_an_unknown_opcode_or_modifier_is_an_error_even_if_never_reached(
     kernels, monkeypatch, opcode
 ):
-    plant(monkeypatch, "nlm_top_words", {r"\bret;": f"ret; {opcode} %r1, %r1, %r1;"})
+    plant(monkeypatch, "nlm_topk", {r"\bret;": f"ret; {opcode} %r1, %r1, %r1;"})
     with pytest.raises(UnknownInstruction, match=opcode):
         topk(kernels)

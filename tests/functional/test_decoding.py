@@ -27,7 +27,7 @@ each_filter = pytest.mark.parametrize("filters", FILTERS.values(), ids=FILTERS)
 def sample(route, tensors, **options):
     with guarded_allocations():
         drawn = F.linear_sample(**tensors, **options)
-    assert ("nlm_survey" in route.launched) == route.kernels
+    assert ("nlm_lse_partials" in route.launched) == route.kernels
     return drawn
 
 
@@ -53,7 +53,7 @@ def surprise(tokens, probabilities):
 
 @each_filter
 def test_the_samples_distribution(route, filters):
-    """Likely words share strips and lie in different ones. A wrong temperature fails the test."""
+    """Likely words share subtiles and lie in different ones. A wrong temperature fails the test."""
     interpreted = route.kernels and route.device == "cpu"
     V, N = (200, 300) if interpreted else (5000, 6000)
     logits = torch.randn(V) - math.log(V)
@@ -174,16 +174,16 @@ def test_a_sample_at_any_stride(route, layout):
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_a_sample_without_filters_stores_no_scores(route, monkeypatch, temperature):
     launchers, stores = arguments.launchers(route.kernels), []
-    plain = launchers.survey
-    monkeypatch.setattr(launchers, "survey", lambda *args: stores.append(args[2]) or plain(*args))
+    plain = launchers.lse_forward
+    monkeypatch.setattr(launchers, "lse_forward", lambda *args: stores.append(args[2]) or plain(*args))
     drawn = sample(route, leaves(TOPK.tensors(route)), temperature=temperature, top_p=1.0, min_p=0)
     assert stores == [None] and not drawn.logprobs.requires_grad
-    assert route.launched == ["nlm_survey", "nlm_conclude"] * route.kernels
+    assert route.launched == ["nlm_lse_partials", "nlm_lse_reduce"] * route.kernels
 
 
 @pytest.mark.parametrize("k", [1, 17, 128, 129, 700])
 def test_topk_of_any_k(route, k):
-    """Some strips hold many of the best words, and some none."""
+    """Some subtiles hold many of the best words, and some none."""
     tensors = TOPK.tensors(route, size=(2, 8, 700))
     tensors["linear_bias"][100:140] += 6
     with guarded_allocations():

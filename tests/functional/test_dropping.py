@@ -1,4 +1,4 @@
-"""Ignored tokens stay out of the products, and only counting them waits for the device."""
+"""Ignored tokens stay out of the matmuls, and only counting them waits for the device."""
 
 import pytest
 import torch
@@ -36,7 +36,7 @@ def test_the_products_see_only_counted_tokens(op, route, monkeypatch, skip, comp
     if "token_weight" in tensors:
         tensors["token_weight"][2:18:2] = 1
     scored, multiplied = set(), []
-    launchers, plain_product = arguments.launchers(route.kernels), gradients.product
+    launchers, plain_product = arguments.launchers(route.kernels), gradients.gemm
 
     def watch(launcher):
         def watched(head, *rest):
@@ -46,13 +46,13 @@ def test_the_products_see_only_counted_tokens(op, route, monkeypatch, skip, comp
 
         return watched
 
-    def product(a, b, *rest):
+    def gemm(a, b, *rest):
         multiplied.append(a.numel())
         plain_product(a, b, *rest)
 
-    for launcher in ("exponentials", "recomputed_gradient", "survey"):
+    for launcher in ("exponentials", "dlogits_recompute", "lse_forward"):
         monkeypatch.setattr(launchers, launcher, watch(getattr(launchers, launcher)))
-    monkeypatch.setattr(gradients, "product", product)
+    monkeypatch.setattr(gradients, "gemm", gemm)
     if compiled:
         torch.compiler.reset()
         with op.planning():

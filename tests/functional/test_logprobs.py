@@ -69,7 +69,7 @@ def test_kept_logs_go_back_in_slices_when_a_copy_does_not_fit(op, route, monkeyp
     monkeypatch.setattr(Work, "limit", Work.kept_bytes)
     monkeypatch.setattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
     check(op.given(softcap=9.0), route, tensors)
-    assert not route.kernels or route.launched.count("nlm_stored_gradient") == 5
+    assert not route.kernels or route.launched.count("nlm_dlogits_from_stored") == 5
 
 
 def test_a_confident_token_keeps_its_logprob_and_entropy(route):

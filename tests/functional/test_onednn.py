@@ -1,4 +1,4 @@
-"""The fallback's products through oneDNN, on any CPU that has it."""
+"""The fallback's matmuls through oneDNN, on any CPU that has it."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import torch
 
 from nlm import functional as F
 from nlm.bench.timer import peak_bytes
-from nlm.fallback import onednn
+from nlm.common import onednn
 from tests.contract.checks import check
 from tests.contract.ops import KL, LOGPROBS, LOSS, each
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Every product suits, and is cut into many pieces."""
+    """Every matmul suits, and is cut into many pieces."""
     calls, linear = [], onednn.linear
     for name, value in dict(FASTER=True, SIDE=16, LEAST=1, SHALLOWEST=1).items():
         monkeypatch.setattr(onednn, name, value)
@@ -35,7 +35,7 @@ def test_any_layout(calls, accumulate):
         for a, b in itertools.product(layouts(M, K), layouts(K, N)):
             out = torch.randn(M, N) if accumulate else torch.full((M, N), torch.nan)
             wanted = a @ b + out.nan_to_num()
-            onednn.product(a, b, out, accumulate)
+            onednn.gemm(a, b, out, accumulate)
             torch.testing.assert_close(out, wanted)
 
 
@@ -53,5 +53,5 @@ def test_a_budget_keeps_it_out(fallback, calls):
 
 def test_its_pieces_stay_within_their_spare_bytes():
     a, b, out = torch.randn(700, 1500).T, torch.randn(700, 600), torch.empty(1500, 600)
-    peak = peak_bytes(lambda: onednn.product(a, b, out, False), out.device)
+    peak = peak_bytes(lambda: onednn.gemm(a, b, out, False), out.device)
     assert onednn.SPARE_BYTES / 4 < peak <= onednn.SPARE_BYTES

@@ -57,9 +57,9 @@ def test_benchmark_shapes_keep_their_exponentials_by_default(case):
 @pytest.mark.parametrize("bias", [False, True])
 def test_benchmark_shapes_keep_their_logs_by_default(kernels, monkeypatch, name, bias):
     launchers, made = arguments.launchers(kernels=True), []
-    monkeypatch.setattr(launchers, "stored_gradient", lambda *_: made.append("stored"))
-    monkeypatch.setattr(launchers, "recomputed_gradient", lambda *_: made.append("recomputed"))
-    monkeypatch.setattr("nlm.functional.head.gradients.product", lambda *_: None)
+    monkeypatch.setattr(launchers, "dlogits_from_stored", lambda *_: made.append("stored"))
+    monkeypatch.setattr(launchers, "dlogits_recompute", lambda *_: made.append("recomputed"))
+    monkeypatch.setattr("nlm.functional.head.gradients.gemm", lambda *_: None)
     case = replace(CASES[name], bias=bias)
     run(
         replace(ops.LOSS, function=case.op).given(**options_of(case)).formula(),
@@ -94,7 +94,7 @@ def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, 
 
     tensors = OPS[case.op].tensors(case, META)
     monkeypatch.setattr(torch, "empty", empty)
-    monkeypatch.setattr("nlm.functional.head.gradients.product", lambda *_: None)
+    monkeypatch.setattr("nlm.functional.head.gradients.gemm", lambda *_: None)
     op = replace(ops.LOSS, function=case.op).given(memory_budget=budget, **options_of(case))
     results = run(op.formula(), tensors)
     working = held["peak"] - sum(result.nbytes for result in results.values())

@@ -1,4 +1,4 @@
-"""Compile kernels for absent chips, and print what came out as JSON.
+"""Compile kernels for absent GPUs, and print what came out as JSON.
 
 A program of its own, because a process either interprets kernels or compiles them.
 """
@@ -24,11 +24,11 @@ from nlm.bench.dry_run import Variant, compile_case
 from nlm.bench.ops import OPS
 from nlm.bench.ops.head import KL, LOSS, SAMPLE, SOFTMAX
 from nlm.kernels.head import launchers, tiling
-from nlm.kernels.head.operands import Draws, Extras, Head, Pull
+from nlm.kernels.head.operands import DLogits, Epilogue, Head, Randomness
 from nlm.kernels.mixing import linear as mixing
-from nlm.kernels.recurrent import regimes
+from nlm.kernels.recurrent import strategies
 from nlm.kernels.recurrent import tiling as step_tiling
-from nlm.kernels.runtime.chips import TARGETS
+from nlm.kernels.runtime.gpus import TARGETS
 from nlm.kernels.runtime.launch import launch
 from nlm.kernels.runtime.offline import compiling_for
 from nlm.kernels.runtime.tiles import Problem, force
@@ -71,20 +71,22 @@ def capped_head(dtype, D):
 
 
 def softmax_kernel(dtype, D=4096):
-    launchers.exponentials(capped_head(dtype, D), None, None, meta(N, V, dtype=dtype), Extras(True))
+    launchers.exponentials(
+        capped_head(dtype, D), None, None, meta(N, V, dtype=dtype), Epilogue(True)
+    )
 
 
 def head_kernels(dtype, gradient=False):
-    """The product kernels with every option, which is when they hold most.
+    """The matmul kernels with every option, which is when they hold most.
 
-    The gradient's kernel has the first one's product and stores, without its reductions.
+    The gradient's kernel has the first one's matmul and stores, without its reductions.
     """
     head, row, out = capped_head(dtype, 4096), meta(N), meta(N, 50_304, dtype=dtype)
     target = meta(N, dtype=torch.int64)
-    launchers.exponentials(head, target, row, out, Extras(True, True, meta(V)))
-    launchers.survey(head, Draws(meta(N, 3), row), meta(N, 50_304))
+    launchers.exponentials(head, target, row, out, Epilogue(True, True, meta(V)))
+    launchers.survey(head, Randomness(meta(N, 3), row), meta(N, 50_304))
     if gradient:
-        launchers.recomputed_gradient(head, Pull(*[row] * 6, target, row, meta(V)), out)
+        launchers.dlogits_recompute(head, DLogits(*[row] * 6, target, row, meta(V)), out)
 
 
 def train(module, x, *args, **options):
@@ -111,25 +113,25 @@ def walk_kernels(dtype, tile, H, heavy):
     options = dict(layer_norm=True, zoneout=0.1, proj_size=H // 2) if heavy else {}
     lstm = nlm.LSTM(H, H, bidirectional=heavy, device="meta", dtype=dtype, **options)
     marks = (meta(20, dtype=torch.int64), meta(3, 20, dtype=torch.bool)) if heavy else ()
-    with mock.patch.object(regimes, "tiles_for", lambda *_: [tile]):
+    with mock.patch.object(strategies, "tiles_for", lambda *_: [tile]):
         train(lstm, meta(3, 20, H, dtype=dtype), None, *marks)
 
 
-def tiles_of(rule, chip, dtype, kernel=""):
+def tiles_of(rule, gpu, dtype, kernel=""):
     problems = [
         Problem(kernel, dtype, rows, depth) for rows in (0, 64, 16) for depth in (256, 4096)
     ]
-    return list(dict.fromkeys(tile for problem in problems for tile in rule(chip, problem)))
+    return list(dict.fromkeys(tile for problem in problems for tile in rule(gpu, problem)))
 
 
-def head_jobs(chip):
+def head_jobs(gpu):
     """A job is a tile, a precision, a function and its arguments, of which the dtype is first."""
-    tiles = tiles_of(tiling.candidates, chip, torch.bfloat16)
+    tiles = tiles_of(tiling.candidates, gpu, torch.bfloat16)
     for tile in tiles:
         yield tile, "ieee", head_kernels, torch.bfloat16, tile == tiles[0]
     yield tiles[0], "ieee", softmax_kernel, torch.bfloat16, 200
     # TF32 changes the instructions and not the operands, so one tile stands for the rest.
-    tiles = tiles_of(tiling.candidates, chip, torch.float32)
+    tiles = tiles_of(tiling.candidates, gpu, torch.float32)
     for tile, precision in [(tiles[0], "tf32"), *((tile, "ieee") for tile in tiles)]:
         yield tile, precision, head_kernels, torch.float32
     for changes in (
@@ -149,10 +151,10 @@ def untiled_kernels(dtype, changes):
         op.entrant(op.ours)(case, op.tensors(case, torch.device("meta")))()
 
 
-def recurrent_jobs(chip):
+def recurrent_jobs(gpu):
     for dtype, precision in ((torch.bfloat16, "ieee"), (torch.float32, "tf32")):
         for kernel, kind in ((step_tiling.ELMAN, nlm.RNNCell), ("lstm", nlm.LSTMCell)):
-            for tile in tiles_of(step_tiling.candidates, chip, dtype, kernel):
+            for tile in tiles_of(step_tiling.candidates, gpu, dtype, kernel):
                 yield tile, precision, step_kernel, dtype, kind
     yield None, "ieee", autocast_step, torch.float32
     yield None, "ieee", step_backward, torch.float32
@@ -161,15 +163,15 @@ def recurrent_jobs(chip):
         (512, torch.bfloat16, "ieee"),
         (200, torch.float32, "tf32"),
     ):
-        shape = regimes.Shape("lstm", dtype, precision, 20, H, H, 1, False, False)
+        shape = strategies.Shape("lstm", dtype, precision, 20, H, H, 1, False, False)
         seen = set()
-        for tile in regimes.candidates(chip, shape):
-            regime = regimes.regime_of(tile)
-            if H > 64 or regime == regimes.ALONE:
+        for tile in strategies.candidates(gpu, shape):
+            strategy = strategies.strategy_of(tile)
+            if H > 64 or strategy == strategies.SINGLE_SM:
                 # The rule only estimates what options need, and may move on to a later tile.
-                heavy = dtype == torch.bfloat16 and regime not in seen
+                heavy = dtype == torch.bfloat16 and strategy not in seen
                 yield None, precision, walk_kernels, dtype, tile, H, heavy
-            seen.add(regime)
+            seen.add(strategy)
 
 
 def mixing_kernels(dtype, name, size, changes):
@@ -180,9 +182,9 @@ def mixing_kernels(dtype, name, size, changes):
     run(op.formula(), leaves(shapes, dtype=dtype))
 
 
-def mixing_jobs(chip):
+def mixing_jobs(gpu):
     for dtype, precision in ((torch.bfloat16, "ieee"), (torch.float32, "tf32")):
-        for tile in tiles_of(mixing.candidates, chip, dtype):
+        for tile in tiles_of(mixing.candidates, gpu, dtype):
             for name in ("gated", "window"):
                 yield (
                     tile,
@@ -198,12 +200,12 @@ def mixing_jobs(chip):
 
 def every_tile(arch, part, turn, turns):
     """Of each `turns` jobs in a row, the one whose `turn` it is."""
-    chip, found = TARGETS[arch], []
-    jobs = list({"head": head_jobs, "recurrent": recurrent_jobs, "mixing": mixing_jobs}[part](chip))
+    gpu, found = TARGETS[arch], []
+    jobs = list({"head": head_jobs, "recurrent": recurrent_jobs, "mixing": mixing_jobs}[part](gpu))
     for tile, precision, job, dtype, *args in jobs[int(turn) % int(turns) :: int(turns)]:
         torch.backends.cuda.matmul.fp32_precision = precision
         torch.backends.cudnn.rnn.fp32_precision = precision
-        with compiling_for(chip) as compiled, force(tile) if tile else contextlib.nullcontext():
+        with compiling_for(gpu) as compiled, force(tile) if tile else contextlib.nullcontext():
             job(dtype, *args)
         found += facts(compiled, tile=str(tile or args), dtype=str(dtype), precision=precision)
     return found
@@ -222,8 +224,8 @@ def benchmark_shapes(*names):
 def special_values():
     """The compiler turns a size or stride of 1 into a constant, and the interpreter does not."""
     names = ("loss-keep", "loss-recompute", "loss-smooth", "kl-reverse", "softmax", "step-lstm")
-    layers = [ops.LSTM, dataclasses.replace(ops.GRU, T=1).under(regimes.STEPPED)]
-    sample = ops.Op("linear_sample", ops.head_tensors, "nlm_survey")
+    layers = [ops.LSTM, dataclasses.replace(ops.GRU, T=1).under(strategies.PER_STEP)]
+    sample = ops.Op("linear_sample", ops.head_tensors, "nlm_lse_partials")
     samples = [sample.given(min_p=0.1), sample.given(top_k=1, top_p=0.5)]
     with compiling_for(H100) as compiled:
         for op in (*map(ops.OPS.get, names), *samples, *layers, *ops.MIXING.values()):
@@ -261,17 +263,19 @@ def casts_before_a_product(widths=(64, 512, 768, 1024), others=True):
 
 
 def pipelined_cast():
-    with mock.patch.object(mixing, "options_for", lambda chip, tile, casts: tile.options(chip)):
+    with mock.patch.object(mixing, "options_for", lambda gpu, tile, casts: tile.options(gpu)):
         return casts_before_a_product([512], others=False)
 
 
 def gates_that_share_a_result():
-    """Backward adds up a product for each gate. The manual's new cell has two."""
-    shape = regimes.Shape("gru", torch.bfloat16, "ieee", 64, 256, 256, 1, False, False)
-    [wide] = [tile for tile in regimes.candidates(TARGETS["sm_100"], shape) if tile.rows == 64]
+    """Backward adds up a matmul for each gate. The manual's new cell has two."""
+    shape = strategies.Shape("gru", torch.bfloat16, "ieee", 64, 256, 256, 1, False, False)
+    [wide] = [
+        tile for tile in strategies.candidates(TARGETS["sm_100"], shape) if tile.block_m == 64
+    ]
     with (
         compiling_for(TARGETS["sm_100"]) as compiled,
-        mock.patch.object(regimes, "tiles_for", lambda *_: [wide]),
+        mock.patch.object(strategies, "tiles_for", lambda *_: [wide]),
         tempfile.TemporaryDirectory() as folder,
         cell_of_the_manual(Path(folder)),
     ):

@@ -1,6 +1,6 @@
 """Two ways in which Triton 3.6 miscompiles a pipelined `tl.dot`, found in what it compiled.
 
-The emulator sees neither. The first arises in ptxas, and the second on a chip that it lacks.
+The emulator sees neither. The first arises in ptxas, and the second on a GPU that it lacks.
 """
 
 import re

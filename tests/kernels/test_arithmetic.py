@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nlm.kernels.arithmetic import log1p, quick_tanh, tanh
+from nlm.kernels.arithmetic import fast_tanh, log1p, tanh
 from nlm.kernels.runtime.launch import launch
 
 
@@ -15,8 +15,8 @@ def _apply(x, out, FUNCTION: tl.constexpr):
     value = tl.load(x + lane)
     if FUNCTION == "tanh":
         value = tanh(value)
-    elif FUNCTION == "quick_tanh":
-        value = quick_tanh(value)
+    elif FUNCTION == "fast_tanh":
+        value = fast_tanh(value)
     elif FUNCTION == "log1p":
         value = log1p(value)
     tl.store(out + lane, value)
@@ -40,9 +40,7 @@ def test_tanh_is_accurate_relative_to_its_value(kernels):
 
 def test_quick_tanh_is_accurate_absolutely(kernels):
     x = both_signs(kernels.device)
-    torch.testing.assert_close(
-        apply("quick_tanh", x).double(), x.double().tanh(), rtol=0, atol=1e-6
-    )
+    torch.testing.assert_close(apply("fast_tanh", x).double(), x.double().tanh(), rtol=0, atol=1e-6)
 
 
 def test_log1p_keeps_tiny_arguments(kernels):

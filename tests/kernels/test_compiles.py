@@ -1,4 +1,4 @@
-"""The kernels compile for real chips, within their limits, on the oldest Triton and the newest."""
+"""The kernels compile for real GPUs, within their limits, on the oldest Triton and the newest."""
 
 import json
 
@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from nlm.bench.cases import GPU_CASES
-from nlm.kernels.runtime.chips import TARGETS
+from nlm.kernels.runtime.gpus import TARGETS
 from tests.contract.ops import OPS
 from tests.kernels.names import KERNELS
 from tests.kernels.versions import TRITONS, python
 
-LARGE = {"nlm_exponentials", "nlm_recomputed_gradient", "nlm_survey"}
-PRODUCTS = LARGE | {"nlm_target_scores", "nlm_step", "nlm_products"}
+LARGE = {"nlm_exponentials", "nlm_dlogits_recompute", "nlm_lse_partials"}
+PRODUCTS = LARGE | {"nlm_target_logits", "nlm_step", "nlm_grouped_gemm"}
 PRODUCTS |= {"nlm_gated_linear", "nlm_window_linear"}
-WALKS = {"nlm_walk", "nlm_walk_back"}
+TIME_LOOPS = {"nlm_recurrent_forward", "nlm_recurrent_backward"}
 TRAINING = {case.name for case in GPU_CASES if case.op.startswith("linear_") and case.rows > 64}
 TENSOR_CORES = {"wgmma", "mma.sync", "tcgen05.mma", "v_mfma"}
 
@@ -46,7 +46,7 @@ def assert_no_hazards(kernel):
 @pytest.mark.parametrize("part, turns", [("head", 2), ("recurrent", 6), ("mixing", 6)])
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_tile_fits_its_chip(compile_with, request, arch, part, turns):
-    """Without --all-compiles, the chips and versions share the tiles out between them."""
+    """Without --all-compiles, the GPUs and versions share the tiles out between them."""
     turn = list(TARGETS).index(arch) + ("oldest" in request.node.name) * (turns // 2)
     turns = 1 if request.config.getoption("--all-compiles") else turns
     kernels = compile_with("every_tile", arch, part, str(turn), str(turns))
@@ -55,8 +55,8 @@ def test_every_tile_fits_its_chip(compile_with, request, arch, part, turns):
         assert_can_run(kernel, arch)
         instructions = set(kernel["instructions"])
         assert not instructions & {"atom.", "red."}, kernel
-        # A walk's launch for the cell alone has no product.
-        if kernel["kernel"] in PRODUCTS | WALKS and (kernel["products"] or part == "head"):
+        # A walk's launch for the cell alone has no matmul.
+        if kernel["kernel"] in PRODUCTS | TIME_LOOPS and (kernel["products"] or part == "head"):
             assert instructions & TENSOR_CORES or "bfloat16" not in kernel["dtype"], kernel
             # The interpreter ignores TF32, so only this can see it.
             if not TARGETS[arch].is_amd:
@@ -65,7 +65,7 @@ def test_every_tile_fits_its_chip(compile_with, request, arch, part, turns):
 
 def test_a_split_walk_acquires_what_its_team_wrote(compile_with):
     kernels = compile_with("split_walk")
-    assert {kernel["kernel"] for kernel in kernels} == WALKS
+    assert {kernel["kernel"] for kernel in kernels} == TIME_LOOPS
     for kernel in kernels:
         assert_can_run(kernel, "sm_90")
         assert_no_spills(kernel)
@@ -97,7 +97,7 @@ def test_mixing_shapes_on_an_h100(compile_with):
 
 
 def test_sizes_of_0_and_1(compile_with):
-    assert {kernel["kernel"] for kernel in compile_with("special_values")} == KERNELS > WALKS
+    assert {kernel["kernel"] for kernel in compile_with("special_values")} == KERNELS > TIME_LOOPS
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the suite runs on the GPU")

@@ -11,30 +11,30 @@ from nlm.functional.head.plan import Plan
 from nlm.kernels.head import tiling as head
 from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.recurrent import tiling as step
-from nlm.kernels.runtime.chips import TARGETS, chip_of, simulate
+from nlm.kernels.runtime.gpus import TARGETS, gpu_of, simulate
 from nlm.kernels.runtime.tiles import Problem, force
 from tests.contract.checks import check
 from tests.contract.ops import GATED, LOG_SOFTMAX, LOSS, LSTM_STEP, SMOOTH, STEP, TOPK, WINDOW, each
 
 GPU = torch.cuda.is_available()
-CHIPS = [chip_of(torch.device("cuda", 0))] if GPU else list(TARGETS.values())
+SPECS = [gpu_of(torch.device("cuda", 0))] if GPU else list(TARGETS.values())
 
 
 def every_tile(rule, kernel=""):
     pairs = {
-        (tile, dtype): f"{tile.rows}x{tile.columns}x{tile.depth}-{tile.warps}w{tile.stages}s-{name}"
-        for chip in CHIPS
+        (tile, dtype): f"{tile}, {name}".replace(", ", "-").replace(" ", "")
+        for gpu in SPECS
         for name, dtype in (("bfloat16", torch.bfloat16), ("float32", torch.float32))
         for rows in (16, 64, 0)
         for depth in (256, 4096)
-        for tile in rule(chip, Problem(kernel, dtype, rows, depth))
+        for tile in rule(gpu, Problem(kernel, dtype, rows, depth))
     }
     return pytest.mark.parametrize("tile, dtype", pairs, ids=pairs.values())
 
 
 def few_multiprocessors():
     """So that a persistent program takes several tiles in turn. A real GPU gets many tiles."""
-    small = dataclasses.replace(TARGETS["sm_90"], multiprocessors=2)
+    small = dataclasses.replace(TARGETS["sm_90"], num_sms=2)
     return contextlib.nullcontext() if GPU else simulate(small)
 
 
@@ -49,32 +49,32 @@ EPILOGUES = {
 @every_tile(head.candidates)
 @each(EPILOGUES)
 def test_head_tiles(op, kernels, tile, dtype):
-    size = (tile.rows + 3, 2 * tile.depth + 8, (150 if GPU else 2) * tile.columns + 8)
+    size = (tile.block_m + 3, 2 * tile.block_k + 8, (150 if GPU else 2) * tile.block_n + 8)
     with force(tile), few_multiprocessors():
         check(op.given(softcap=20.0), kernels, op.tensors(kernels, dtype, size))
 
 
 @every_tile(head.candidates)
 def test_sample_tiles(kernels, tile, dtype):
-    """Each token has a word of its own far above the rest, so the draws cover the strips."""
-    N, V = tile.rows + 3, 2 * tile.columns + 8
+    """Each token has a word of its own far above the rest, so the draws cover the subtiles."""
+    N, V = tile.block_m + 3, 2 * tile.block_n + 8
     words = torch.randperm(V, device=kernels.device)[:N]
     weight = 5 * torch.randn(V, 64, device=kernels.device).sign().to(dtype)
     with force(tile), few_multiprocessors():
         assert torch.equal(functional.linear_sample(weight[words], weight).tokens, words)
-    assert "nlm_survey" in kernels.launched
+    assert "nlm_lse_partials" in kernels.launched
 
 
 @every_tile(step.candidates, step.ELMAN)
 def test_step_tiles(kernels, tile, dtype):
-    size = (tile.rows + 3, 2 * tile.depth + 8, tile.depth + tile.columns + 1)
+    size = (tile.block_m + 3, 2 * tile.block_k + 8, tile.block_k + tile.block_n + 1)
     with force(tile):
         check(STEP, kernels, STEP.tensors(kernels, dtype, size))
 
 
 @every_tile(step.candidates, "lstm")
 def test_gated_step_tiles(kernels, tile, dtype):
-    size = (tile.rows + 3, tile.depth + 8, tile.columns + 1)
+    size = (tile.block_m + 3, tile.block_k + 8, tile.block_n + 1)
     with force(tile):
         check(LSTM_STEP, kernels, LSTM_STEP.tensors(kernels, dtype, size))
 
@@ -82,18 +82,18 @@ def test_gated_step_tiles(kernels, tile, dtype):
 @every_tile(mixing.candidates)
 @each({"gated": GATED, "window": WINDOW})
 def test_activated_tiles(op, kernels, tile, dtype):
-    size = (tile.rows + 3, tile.depth + 8, tile.columns + 1)
+    size = (tile.block_m + 3, tile.block_k + 8, tile.block_n + 1)
     with force(tile):
         check(op, kernels, op.tensors(kernels, dtype, size))
 
 
 def test_gated_on_more_token_blocks_than_a_group(kernels):
-    with force(mixing.candidates(CHIPS[0], Problem("", torch.bfloat16, 16, 16))[0]):
+    with force(mixing.candidates(SPECS[0], Problem("", torch.bfloat16, 16, 16))[0]):
         check(GATED, kernels, GATED.tensors(kernels, torch.bfloat16, (16 * 10 + 1, 16, 70)))
 
 
 def test_loss_on_more_token_blocks_than_a_group(kernels):
-    with force(head.candidates(CHIPS[0], Problem("", torch.bfloat16, 16, 16))[0]):
+    with force(head.candidates(SPECS[0], Problem("", torch.bfloat16, 16, 16))[0]):
         check(LOSS, kernels, LOSS.tensors(kernels, torch.bfloat16, (16 * 17 + 1, 16, 300)))
 
 

@@ -13,7 +13,7 @@ ACCURACY = "tests/contract/test_accuracy.py::"
 # file, text, its replacement, the test that must notice, and what it must say
 MUTANTS = {
     "load mask": (
-        "head/scores.py",
+        "head/logits.py",
         'tl.load(bias + v * step, inside, -float("inf"))',
         "tl.load(bias + v * step, inside, 0.0)",
         ACCURACY + "test_matches_float64[kernels-flat-float32-loss-keep]",
@@ -35,8 +35,8 @@ MUTANTS = {
     ),
     "tile size": (
         "recurrent/step.py",
-        "count_tiles(H, tile.columns)",
-        "count_tiles(H, 2 * tile.columns)",
+        "count_tiles(H, tile.block_n)",
+        "count_tiles(H, 2 * tile.block_n)",
         ACCURACY + "test_matches_float64[kernels-flat-float32-step-tanh]",
         "is off by",
     ),

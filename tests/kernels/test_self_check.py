@@ -1,4 +1,4 @@
-"""The default backend splits a layer across SMs once the device has shown that it can."""
+"""The default backend takes the multi-SM kernel once the device has shown that it can."""
 
 import dataclasses
 import warnings
@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 import nlm
 from nlm.functional.recurrent import self_check, stack
-from nlm.kernels.recurrent import regimes, walk
-from nlm.kernels.recurrent.regimes import ALONE, SPLIT, STEPPED, regime_of
+from nlm.kernels.recurrent import strategies, time_loop
+from nlm.kernels.recurrent.strategies import MULTI_SM, PER_STEP, SINGLE_SM, strategy_of
 from nlm.kernels.runtime import tiles
-from nlm.kernels.runtime.chips import TARGETS, simulate
 from nlm.kernels.runtime.events import Launch, listening
+from nlm.kernels.runtime.gpus import TARGETS, simulate
 from tests.contract.checks import check
 from tests.contract.ops import FULL_LSTM, GRU, LSTM
 
@@ -27,13 +27,15 @@ SMALL = (3, 8, 12)  # two programs share the weight
 def checks(kernels, monkeypatch):
     """A fresh process on the default backend, whose layers are too large for one SM. Gives a mock
     that counts the self-checks."""
-    plain = regimes.tiles_for
+    plain = strategies.tiles_for
     monkeypatch.setattr(
-        regimes, "tiles_for", lambda *args: [t for t in plain(*args) if regime_of(t) != ALONE]
+        strategies,
+        "tiles_for",
+        lambda *args: [t for t in plain(*args) if strategy_of(t) != SINGLE_SM],
     )
     monkeypatch.setattr(stack, "chosen_backend", lambda *_: "auto")
     monkeypatch.setattr(self_check, "_passed", set())
-    monkeypatch.setattr(walk, "unsplit", {})
+    monkeypatch.setattr(time_loop, "multi_sm_failures", {})
     monkeypatch.delenv(self_check.SWITCH, raising=False)
     monkeypatch.setattr(self_check, "STEPS", self_check.STEPS if GPU else 3)
     monkeypatch.setattr(self_check, "_fault_of", mock.Mock(wraps=self_check._fault_of))
@@ -46,7 +48,7 @@ def regimes_taken(kernels, op=LSTM, size=SMALL, dtype=torch.bfloat16):
     """Forward's and backward's. The results are held to float64."""
     with listening() as events:
         check(op, kernels, op.tensors(kernels, dtype, size))
-    return [regime_of(event.tile) for event in events if isinstance(event, tiles.Choice)]
+    return [strategy_of(event.tile) for event in events if isinstance(event, tiles.Choice)]
 
 
 @pytest.mark.hardware
@@ -55,16 +57,16 @@ def regimes_taken(kernels, op=LSTM, size=SMALL, dtype=torch.bfloat16):
 def test_each_kernel_is_checked_once_and_then_runs(kernels, checks, op, dtype):
     op, (B, D, H) = op.given(bidirectional=False), (16, 8, 768) if GPU else SMALL
     for rows in (B, B - 1):
-        assert regimes_taken(kernels, op, (rows, D, H), dtype) == [SPLIT, SPLIT]
+        assert regimes_taken(kernels, op, (rows, D, H), dtype) == [MULTI_SM, MULTI_SM]
         assert checks.call_count == 2
 
 
 def test_neither_a_check_nor_a_tuned_tile_vouches_for_another_cell(kernels, checks, monkeypatch):
-    shape = regimes.Shape("lstm", torch.bfloat16, "ieee", 3, 12, 12, 1, False, False)
-    table = {shape.problem().key(): regimes.tiles_for(TARGETS["sm_90"], shape, False)[0]}
-    monkeypatch.setattr(tiles, "tuned_for", lambda chip: table)
+    shape = strategies.Shape("lstm", torch.bfloat16, "ieee", 3, 12, 12, 1, False, False)
+    table = {shape.problem().key(): strategies.tiles_for(TARGETS["sm_90"], shape, False)[0]}
+    monkeypatch.setattr(tiles, "tuned_for", lambda gpu: table)
     for count, op in enumerate((LSTM, GRU.given(bidirectional=False)), start=1):
-        assert regimes_taken(kernels, op) == [SPLIT, SPLIT]
+        assert regimes_taken(kernels, op) == [MULTI_SM, MULTI_SM]
         assert checks.call_count == 2 * count
 
 
@@ -81,19 +83,19 @@ def test_the_check_leaves_no_trace_and_ignores_the_users_values(kernels, checks)
 
 
 @interpreted
-@pytest.mark.parametrize("module, taken", [("forward", STEPPED), ("backward", SPLIT)])
+@pytest.mark.parametrize("module, taken", [("forward", PER_STEP), ("backward", MULTI_SM)])
 def test_a_broken_barrier_means_stepping_and_one_warning(
     kernels, checks, monkeypatch, module, taken
 ):
     monkeypatch.setattr(f"nlm.kernels.recurrent.{module}.wait", lambda _, team, due: due)
     with pytest.warns(UserWarning, match="results differ from the per-step") as caught:
-        assert regimes_taken(kernels) == [taken, STEPPED]
-        assert regimes_taken(kernels, GRU) == [STEPPED, STEPPED]
+        assert regimes_taken(kernels) == [taken, PER_STEP]
+        assert regimes_taken(kernels, GRU) == [PER_STEP, PER_STEP]
     assert len(caught) == 1
 
 
 def test_results_that_are_close_but_unsteady_fail(kernels, checks, monkeypatch):
-    plain, calls = walk.walk, iter(range(100))
+    plain, calls = time_loop.recurrent_forward, iter(range(100))
 
     def unsteady(layer, saved, y, *rest):
         final = plain(layer, saved, y, *rest)
@@ -101,27 +103,27 @@ def test_results_that_are_close_but_unsteady_fail(kernels, checks, monkeypatch):
             y[0, 0, 0] += 1e-7 * next(calls)
         return final
 
-    monkeypatch.setattr(walk, "walk", unsteady)
+    monkeypatch.setattr(time_loop, "recurrent_forward", unsteady)
     with pytest.warns(UserWarning, match="from run to run"):
-        assert regimes_taken(kernels, dtype=torch.float32) == [STEPPED, STEPPED]
+        assert regimes_taken(kernels, dtype=torch.float32) == [PER_STEP, PER_STEP]
 
 
 def refusing(message):
-    plain = walk.launch_in_turn
+    plain = time_loop.launch_in_turn
 
     def launch(phases, *rest):
         if phases[0].options.get("launch_cooperative_grid"):
             raise RuntimeError(f"Triton Error [CUDA]: {message}")
         plain(phases, *rest)
 
-    return mock.patch.object(walk, "launch_in_turn", launch)
+    return mock.patch.object(time_loop, "launch_in_turn", launch)
 
 
 @pytest.mark.parametrize("setting", ["", "1"], ids=["in-the-check", "in-the-layer"])
 def test_a_refused_launch_means_stepping_and_one_warning(kernels, checks, monkeypatch, setting):
     monkeypatch.setenv(self_check.SWITCH, setting)
     with refusing("too many blocks in cooperative launch"), pytest.warns(UserWarning) as caught:
-        assert regimes_taken(kernels) + regimes_taken(kernels) == [STEPPED] * 4
+        assert regimes_taken(kernels) + regimes_taken(kernels) == [PER_STEP] * 4
     assert len(caught) == 1 and "too many blocks" in str(caught[0].message)
 
 
@@ -137,9 +139,9 @@ def test_where_it_is_opt_in(kernels, checks, monkeypatch, where):
         monkeypatch.setattr(dist, "is_initialized", lambda: True)
         monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     with simulate(TARGETS["gfx942" if where == "amd" else "sm_90"]):
-        assert regimes_taken(kernels) == [STEPPED, STEPPED]
+        assert regimes_taken(kernels) == [PER_STEP, PER_STEP]
         monkeypatch.setenv(self_check.SWITCH, "1")
-        assert regimes_taken(kernels) == [SPLIT, SPLIT]
+        assert regimes_taken(kernels) == [MULTI_SM, MULTI_SM]
     assert not checks.called
 
 
@@ -147,7 +149,7 @@ def test_where_it_is_opt_in(kernels, checks, monkeypatch, where):
 def test_the_switch_turns_it_off(kernels, checks, monkeypatch, backend):
     monkeypatch.setattr(stack, "chosen_backend", lambda *_: backend)
     monkeypatch.setenv(self_check.SWITCH, "0")
-    assert regimes_taken(kernels) == [STEPPED, STEPPED] and not checks.called
+    assert regimes_taken(kernels) == [PER_STEP, PER_STEP] and not checks.called
     monkeypatch.setenv(self_check.SWITCH, "yes")
     with pytest.raises(ValueError, match="NLM_MULTI_SM_RNN is 'yes', and must be 0, 1 or unset"):
         regimes_taken(kernels)
@@ -162,13 +164,13 @@ def test_layers_step_in_a_graph_that_is_captured_before_the_check(kernels, check
     def taken():
         with listening() as events:
             op.formula()(**tensors)
-        return [regime_of(event.tile) for event in events if isinstance(event, tiles.Choice)]
+        return [strategy_of(event.tile) for event in events if isinstance(event, tiles.Choice)]
 
     with monkeypatch.context() as patch:  # cuBLAS and the stepped kernel are warmed up
         patch.setenv(self_check.SWITCH, "0")
         taken()
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        assert taken() == [STEPPED]
-    assert taken() == [SPLIT]
+        assert taken() == [PER_STEP]
+    assert taken() == [MULTI_SM]
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        assert taken() == [SPLIT]
+        assert taken() == [MULTI_SM]

@@ -1,4 +1,4 @@
-"""Tuned tables, and the launchers' twins."""
+"""Tuned tables, and the launchers' fallbacks."""
 
 import inspect
 import json
@@ -8,15 +8,15 @@ import torch
 
 from nlm.fallback.head import launchers as head_twins
 from nlm.kernels.head import launchers, tiling
-from nlm.kernels.head.operands import Extras, Head, Partials
+from nlm.kernels.head.operands import Epilogue, Head, Partials
 from nlm.kernels.runtime import tiles
-from nlm.kernels.runtime.chips import TARGETS
+from nlm.kernels.runtime.gpus import TARGETS
 from nlm.reference import exact
 from tests.contract.ops import LOSS
 
 H100 = TARGETS["sm_90"]
 PROBLEM = tiles.Problem("head", torch.bfloat16, 0, 4096)
-FORMAT_1 = """{"format": 1, "chips": {"H100": {"head/bfloat16/rows=any/depth=4096":
+FORMAT_1 = """{"format": 1, "GPUs": {"H100": {"head/bfloat16/rows=any/depth=4096":
 {"rows": 128, "columns": 128, "depth": 64, "warps": 4, "stages": 3, "parts": 2, "resident": 0}}}}"""
 
 
@@ -75,9 +75,9 @@ def test_partials_of_vocabulary_shards_combine_into_the_whole_loss(route):
     tensors = LOSS.tensors(route, size=(9, 16, 200))
     head = Head(tensors["input"], tensors["linear_weight"], tensors["linear_bias"], 1.0, None)
     labels = tensors["target"].clamp(min=-1)
-    shards = [head.words(slice(0, 70)), head.words(slice(70, 200))]
-    own = sum(run.target_scores(shard, labels[:, None]) for shard in shards)[:, 0]
-    left, right = (run.exponentials(shard, labels, own, None, Extras()) for shard in shards)
+    shards = [head.vocab_slice(slice(0, 70)), head.vocab_slice(slice(70, 200))]
+    own = sum(run.target_logits(shard, labels[:, None]) for shard in shards)[:, 0]
+    left, right = (run.exponentials(shard, labels, own, None, Epilogue()) for shard in shards)
     shifts, sums = (torch.cat(pair, 1) for pair in zip(left[:2], right[:2], strict=True))
     losses = run.combine(head, Partials(shifts, sums, left.width), labels, own, None).loss
     wanted = exact.linear_cross_entropy(**tensors, reduction="none")

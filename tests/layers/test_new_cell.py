@@ -5,7 +5,7 @@ import torch
 
 import nlm
 from nlm.reference.error import relative_error
-from tests.contract.ops import in_regime
+from tests.contract.ops import with_strategy
 from tests.layers.new_cell import cell_of_the_manual
 from tests.layers.test_recurrent import with_gradients
 
@@ -24,8 +24,8 @@ def test_the_twin_is_the_formula(layer, fallback):
     torch.testing.assert_close(plain(x, h)[0], u * h + (1 - u) * z[..., 5:].tanh())
 
 
-@pytest.mark.parametrize("regime", ["alone", "split", "stepped"])
-def test_the_new_layers_kernels_match_its_twin(layer, kernels, monkeypatch, regime):
+@pytest.mark.parametrize("strategy", ["alone", "split", "stepped"])
+def test_the_new_layers_kernels_match_its_twin(layer, kernels, monkeypatch, strategy):
     x = torch.randn(3, 2, 8, device=kernels.device, requires_grad=True)
     lengths = torch.tensor([2, 3], device=kernels.device)
 
@@ -33,9 +33,9 @@ def test_the_new_layers_kernels_match_its_twin(layer, kernels, monkeypatch, regi
         outputs, gradients = with_gradients(layer(x, lengths=lengths), x, [*layer.parameters()])
         return [*outputs, *gradients]
 
-    with in_regime(regime):
+    with with_strategy(strategy):
         ours = run(layer.to(kernels.device), x)
-    assert "nlm_walk_back" in kernels.launched
+    assert "nlm_recurrent_backward" in kernels.launched
     monkeypatch.undo()
     with nlm.backend("torch"):
         wanted = run(layer.double(), x.double())

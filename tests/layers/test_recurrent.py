@@ -83,7 +83,7 @@ def test_layers_load_a_checkpoint_and_give_torchs_results(route, kind, options, 
         states = () if hx is None else hx
         results.append(with_gradients((output, state), x, states, list(layer.parameters())))
     torch.testing.assert_close(*results)
-    assert ("nlm_walk_back" in route.launched) == route.kernels
+    assert ("nlm_recurrent_backward" in route.launched) == route.kernels
 
 
 @pytest.mark.parametrize("kind", ["GRUCell", "LSTMCell"])
@@ -201,7 +201,7 @@ def peak(layer, steps, train, device):
 def test_the_memory_of_layers(kernels, monkeypatch, kind, slots):
     """In units of one step's output. The interpreter would be slow, and no kernel allocates."""
     if kernels.device == "cpu":
-        monkeypatch.setattr("nlm.kernels.recurrent.walk.launch_in_turn", lambda *_: None)
+        monkeypatch.setattr("nlm.kernels.recurrent.time_loop.launch_in_turn", lambda *_: None)
     ours, theirs = (getattr(module, kind)(64, 64, device=kernels.device) for module in (nlm, nn))
 
     def per_step(layer, train):

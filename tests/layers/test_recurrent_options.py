@@ -186,7 +186,7 @@ def test_a_normalised_cell_steps_as_the_layer_walks(route, name, bias, batch):
     state = None
     for token, reset in zip(x, resets, strict=True):
         state = cell(token, state, reset)
-    assert ("nlm_walk" in route.launched) == route.kernels
+    assert ("nlm_recurrent_forward" in route.launched) == route.kernels
     found = [
         (h, *torch.autograd.grad(h.sin().sum(), list(module.parameters())))
         for h, module in (

@@ -50,6 +50,6 @@ def test_loss_curve_on_penn_treebank(kernels):
         trainer.read_losses()
         curves.append(torch.tensor(trainer.losses))
     assert kernels.launched.count("nlm_exponentials") == 20
-    assert kernels.launched.count("nlm_walk_back") == 20
+    assert kernels.launched.count("nlm_recurrent_backward") == 20
     torch.testing.assert_close(*curves, rtol=1e-5, atol=0)
     assert curves[0][-3:].mean() < curves[0][0] - 0.2

@@ -64,7 +64,9 @@ def test_a_training_step_on_the_kernels_equals_the_fallbacks(request, name):
     kernels = request.getfixturevalue("kernels")
     device = kernels.device
     assert_close(step(model.to(device)), wanted, check_device=False)
-    own = {"window": "window_linear", "lstm": "walk", "mamba": "scan"}.get(name, "gated_linear")
+    own = {"window": "window_linear", "lstm": "recurrent_forward", "mamba": "scan"}.get(
+        name, "gated_linear"
+    )
     assert {f"nlm_{own}", "nlm_exponentials"} <= set(kernels.launched)
 
 

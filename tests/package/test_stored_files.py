@@ -55,7 +55,7 @@ def test_every_entry_of_a_tuned_table_is_taken(monkeypatch):
     from nlm.bench.cases import GPU_CASES
     from nlm.bench.dry_run import events_of
     from nlm.kernels.runtime import tiles
-    from nlm.kernels.runtime.chips import TARGETS
+    from nlm.kernels.runtime.gpus import TARGETS
 
     names = ("llama3-8b", "gemma2-2b", "flashrnn-lstm", "step-64x256", "lstm-step-64x256", "swiglu")
     cases = [case for case in GPU_CASES if case.name in names]

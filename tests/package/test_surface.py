@@ -92,7 +92,9 @@ LAYERS = [
     "layers",
     "functional",
     "fallback",
+    "common",
     "kernels",
+    "compat",
     "torch_private",
     "system",
 ]

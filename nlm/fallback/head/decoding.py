@@ -1,20 +1,20 @@
-"""Twins for top-k and sampling."""
+"""Fallbacks for top-k and sampling."""
 
 import torch
 from torch import Tensor
 
-from nlm.fallback.head.scores import TILE, lowest, scores_into, wide_empty
-from nlm.fallback.product import spans
-from nlm.kernels.head.operands import COLDEST, Draws, Head, Survey
+from nlm.common.gemm import spans
+from nlm.fallback.head.logits import TILE, empty_acc, logits_into, lowest
+from nlm.kernels.head.operands import MAX_LOGIT_SCALE, Head, Randomness, RowStats
 
-FEW_TOKENS = 32  # fewer take wider strips, since each strip costs a dozen small ops
+FEW_TOKENS = 32  # fewer take wider subtiles, since each subtile costs a dozen small ops
 
 
 def _draw_(mass: Tensor, uniform: Tensor) -> Tensor:
     """An (N, 1) column in proportion to `mass`, which is overwritten. It has mass if any has."""
     if mass.is_cpu:
         sums = mass.cumsum_(1)
-    else:  # a parallel sum may rise at a word without mass, or fall
+    else:  # a parallel sum may rise at a class without mass, or fall
         empty = mass == 0
         sums = mass.cumsum_(1).masked_fill_(empty, 0).cummax(1).values
     total = sums[:, -1:]
@@ -22,63 +22,69 @@ def _draw_(mass: Tensor, uniform: Tensor) -> Tensor:
     return torch.searchsorted(sums, point, right=True).clamp_(max=mass.shape[1] - 1)
 
 
-def survey(head: Head, draws: Draws | None, out: Tensor | None) -> Survey:
+def lse_forward(head: Head, randomness: Randomness | None, out: Tensor | None) -> RowStats:
     N, V = len(head.x), len(head.weight)
     width = min(V, TILE * max(1, FEW_TOKENS // N))
-    room = wide_empty(head.x, N * width)
-    coldness = room.new_full((N, 1), min(head.coldness, COLDEST))
-    if draws is not None and draws.temperature is not None:
-        coldness.div_(draws.temperature[:, None]).clamp_(max=COLDEST)
-    strips = []
+    room = empty_acc(head.x, N * width)
+    logit_scale = room.new_full((N, 1), min(head.logit_scale, MAX_LOGIT_SCALE))
+    if randomness is not None and randomness.temperature is not None:
+        logit_scale.div_(randomness.temperature[:, None]).clamp_(max=MAX_LOGIT_SCALE)
+    subtiles = []
     for columns in spans(V, width):
-        words = head.words(columns)
-        mass = room[: N * len(words.weight)].view(N, -1)
-        scores = scores_into(words, mass if out is None else out[:, columns])
-        peak, word = scores.max(1, keepdim=True) if draws else (scores.amax(1, keepdim=True), None)
-        peak.clamp_(min=lowest(peak))
-        gaps = torch.sub(scores, peak, out=mass).mul_(coldness)
-        if draws is None or word is None:
-            strips.append([peak, gaps.exp_().sum(1, keepdim=True)])
+        sliced = head.vocab_slice(columns)
+        mass = room[: N * len(sliced.weight)].view(N, -1)
+        logits = logits_into(sliced, mass if out is None else out[:, columns])
+        max_logit, vocab_id = (
+            logits.max(1, keepdim=True) if randomness else (logits.amax(1, keepdim=True), None)
+        )
+        max_logit.clamp_(min=lowest(max_logit))
+        gaps = torch.sub(logits, max_logit, out=mass).mul_(logit_scale)
+        if randomness is None or vocab_id is None:
+            subtiles.append([max_logit, gaps.exp_().sum(1, keepdim=True)])
             continue
         mass = gaps.exp()
         total = mass.sum(1, keepdim=True)
-        word = word.where(draws.uniform[:, :1] < 0, _draw_(mass, draws.uniform[:, 0]))
-        strips.append([peak, total, word + words.offset, gaps.gather(1, word)])
+        vocab_id = vocab_id.where(
+            randomness.uniform[:, :1] < 0, _draw_(mass, randomness.uniform[:, 0])
+        )
+        subtiles.append([max_logit, total, vocab_id + sliced.offset, gaps.gather(1, vocab_id)])
     if out is not None:
         out[:, V:] = -torch.inf
 
-    peaks, sums, *candidates = (torch.cat(parts, 1) for parts in zip(*strips, strict=True))
-    shift, strip = peaks.max(1, keepdim=True)
-    below = (peaks - shift).mul_(coldness)
+    maxima, sums, *candidates = (torch.cat(parts, 1) for parts in zip(*subtiles, strict=True))
+    shift, subtile = maxima.max(1, keepdim=True)
+    below = (maxima - shift).mul_(logit_scale)
     masses = below.exp().mul_(sums)
     total = masses.sum(1, keepdim=True)
-    tokens, logprobs = strip, total
-    if draws is not None:
-        strip = strip.where(draws.uniform[:, :1] < 0, _draw_(masses, draws.uniform[:, 1]))
-        tokens = candidates[0].gather(1, strip).where(total > 0, -1)
-        logprobs = (candidates[1] + below).gather(1, strip) - total.log()
-    rows = (values[:, 0] for values in (coldness, shift, total.log(), tokens, logprobs))
-    return Survey(peaks, width, *rows)
+    tokens, logprobs = subtile, total
+    if randomness is not None:
+        subtile = subtile.where(
+            randomness.uniform[:, :1] < 0, _draw_(masses, randomness.uniform[:, 1])
+        )
+        tokens = candidates[0].gather(1, subtile).where(total > 0, -1)
+        logprobs = (candidates[1] + below).gather(1, subtile) - total.log()
+    rows = (values[:, 0] for values in (logit_scale, shift, total.log(), tokens, logprobs))
+    return RowStats(maxima, width, *rows)
 
 
-def top_words(scores: Tensor, found: Survey, k: int) -> tuple[Tensor, Tensor]:
-    best = scores.topk(k)
-    return found.logprobs_of(best.values), best.indices
+def topk(logits: Tensor, stats: RowStats, k: int) -> tuple[Tensor, Tensor]:
+    best = logits.topk(k)
+    return stats.logprobs_of(best.values), best.indices
 
 
-def truncate(
-    scores: Tensor,
-    found: Survey,
-    draws: Draws,
+def rejection_sample(
+    logits: Tensor,
+    stats: RowStats,
+    randomness: Randomness,
     ids: Tensor | None,
     top_p: float | None,
     min_p: float | None,
 ) -> None:
     if ids is None and top_p is not None:
-        values, ids = scores.sort(dim=1, descending=True, stable=True)
+        values, ids = logits.sort(dim=1, descending=True, stable=True)
     else:
-        values = scores if ids is None else scores.gather(1, ids)
-    mass = (values - found.shift[:, None]).mul_(found.coldness[:, None]).exp_()
+        values = logits if ids is None else logits.gather(1, ids)
+    mass = (values - stats.shift[:, None]).mul_(stats.logit_scale[:, None]).exp_()
     del values
     if top_p is not None:
         sums = mass.cumsum(1)
@@ -86,9 +92,9 @@ def truncate(
         del sums
     if min_p is not None:
         mass.masked_fill_(mass < min_p, 0)
-    column = _draw_(mass, draws.uniform[:, 2])
-    word = column if ids is None else ids.gather(1, column)
-    settled = (found.tokens < 0) | (draws.uniform[:, 0] < 0)
-    logprobs = found.logprobs_of(scores.gather(1, word))[:, 0]
-    found.logprobs.copy_(found.logprobs.where(settled, logprobs))
-    found.tokens.copy_(found.tokens.where(settled, word[:, 0]))
+    column = _draw_(mass, randomness.uniform[:, 2])
+    vocab_id = column if ids is None else ids.gather(1, column)
+    settled = (stats.tokens < 0) | (randomness.uniform[:, 0] < 0)
+    logprobs = stats.logprobs_of(logits.gather(1, vocab_id))[:, 0]
+    stats.logprobs.copy_(stats.logprobs.where(settled, logprobs))
+    stats.tokens.copy_(stats.tokens.where(settled, vocab_id[:, 0]))

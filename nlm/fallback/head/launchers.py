@@ -1,27 +1,27 @@
-"""The twins under one name, like `nlm.kernels.head.launchers`."""
+"""The fallbacks under one name, like `nlm.kernels.head.launchers`."""
 
-from nlm.fallback.head.decoding import survey, top_words, truncate
+from nlm.fallback.head.decoding import lse_forward, rejection_sample, topk
 from nlm.fallback.head.divergence import divergence_gradient, divergences
+from nlm.fallback.head.dlogits import dlogits_from_stored, dlogits_recompute
 from nlm.fallback.head.exponentials import combine, exponentials, statistics
-from nlm.fallback.head.pull import recomputed_gradient, stored_gradient
-from nlm.fallback.head.scores import place, scale_rows, target_scores
+from nlm.fallback.head.logits import scale_rows, scatter_ids, target_logits
 from nlm.fallback.head.softmax import softmax, softmax_gradient, upstream_totals
 
 __all__ = [
     "combine",
     "divergence_gradient",
     "divergences",
+    "dlogits_from_stored",
+    "dlogits_recompute",
     "exponentials",
-    "place",
-    "recomputed_gradient",
+    "lse_forward",
+    "rejection_sample",
     "scale_rows",
+    "scatter_ids",
     "softmax",
     "softmax_gradient",
     "statistics",
-    "stored_gradient",
-    "survey",
-    "target_scores",
-    "top_words",
-    "truncate",
+    "target_logits",
+    "topk",
     "upstream_totals",
 ]

@@ -1,1 +1,1 @@
-"""PyTorch twins of the mixing kernels."""
+"""PyTorch fallbacks of the mixing kernels."""

@@ -1,4 +1,4 @@
-"""Activated products on PyTorch's own differentiable ops."""
+"""Activated matmuls on PyTorch's own differentiable ops."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activated_product(
+def activated_matmul(
     x: Tensor, ids: Tensor | None, weight: Tensor, bias: Tensor | None, activation: str
 ) -> Tensor:
     rows = x if ids is None else functional.embedding(ids, x).flatten(1)

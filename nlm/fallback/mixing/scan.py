@@ -1,4 +1,4 @@
-"""The selective scan's twins. They hold the states of one chunk of steps at a time.
+"""The selective scan's fallbacks. They hold the states of one chunk of steps at a time.
 
 Inside, time is the first axis and the channels are the last, where they fill the vector units.
 """
@@ -6,7 +6,7 @@ Inside, time is the first axis and the channels are the last, where they fill th
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import spans
+from nlm.common.gemm import spans
 from nlm.kernels.mixing.operands import CHUNK, Scan
 
 
@@ -42,27 +42,27 @@ def scan(operands: Scan, y: Tensor, final: Tensor, kept: Tensor | None) -> None:
     final.copy_(h.mT)
 
 
-def scan_back(operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor) -> list[Tensor]:
+def scan_backward(operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor) -> list[Tensor]:
     (x, delta, A, B, C), resets = _by_time(operands, dh.dtype), operands.resets
-    pull, g = dy.to(dh.dtype).transpose(0, 1).contiguous()[:, :, None], dh.mT.contiguous()
+    grad_y, g = dy.to(dh.dtype).transpose(0, 1).contiguous()[:, :, None], dh.mT.contiguous()
     dx, d_delta, dB, dC = (torch.empty_like(each) for each in (x, delta, B, C))
     dA = torch.zeros_like(A)
     for chunk, t in reversed(list(enumerate(spans(len(x), CHUNK)))):
         decay, fed, h = (delta[t] * A).exp_(), delta[t] * x[t], kept[:, chunk].mT.contiguous()
         states = _states(h, decay, fed, B[t], resets, t.start)
-        dC[t] = (pull[t] @ states.mT).mT
-        pulls = pull[t] * C[t]
-        for i in reversed(range(len(pulls))):
-            g = _clear_(decay[i].mul_(pulls[i].add_(g)), resets, t.start + i).clone()
+        dC[t] = (grad_y[t] @ states.mT).mT
+        grad_h = grad_y[t] * C[t]
+        for i in reversed(range(len(grad_h))):
+            g = _clear_(decay[i].mul_(grad_h[i].add_(g)), resets, t.start + i).clone()
             decay[i] *= _clear_(states[i - 1] if i else h.clone(), resets, t.start + i)
-        to_fed = B[t].mT @ pulls
-        dB[t], dx[t] = (fed @ pulls.mT).mT, to_fed * delta[t]
+        to_fed = B[t].mT @ grad_h
+        dB[t], dx[t] = (fed @ grad_h.mT).mT, to_fed * delta[t]
         # `decay` now holds the gradient of Δ A.
-        dA += torch.mul(decay, delta[t], out=pulls).sum((0, 1))
+        dA += torch.mul(decay, delta[t], out=grad_h).sum((0, 1))
         d_delta[t] = to_fed * x[t] + decay.mul_(A).sum(2, keepdim=True)
     dh.copy_(g.mT)
     if operands.D is not None:
-        dx += pull * operands.D
+        dx += grad_y * operands.D
     dx, d_delta = (each[:, :, 0].transpose(0, 1) for each in (dx, d_delta))
     dB, dC = (each[..., 0].transpose(0, 1) for each in (dB, dC))
-    return [dx, d_delta, dA.T, dB, dC, (pull * x).sum((0, 1, 2))]
+    return [dx, d_delta, dA.T, dB, dC, (grad_y * x).sum((0, 1, 2))]

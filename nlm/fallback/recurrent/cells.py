@@ -1,4 +1,4 @@
-"""Each cell's formula, on the slots that `kernels/recurrent/cells.py` takes, and one step."""
+"""Each cell's formula, on the pre-activations of `kernels/recurrent/cells.py`, and one step."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from nlm.common.gemm import acc_dtype
 from nlm.fallback.modes import without_autocast
-from nlm.fallback.product import wide
 from nlm.kernels.recurrent.operands import CELLS, Cell, Step
 from nlm.torch_private import transforming
 
@@ -35,22 +35,22 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-def slots_of(from_input: Tensor, from_state: Tensor, cell: Cell) -> Sequence[Tensor]:
+def preactivations(from_input: Tensor, from_state: Tensor, cell: Cell) -> Sequence[Tensor]:
     def gates(blocks: Tensor) -> tuple[Tensor, ...]:
         return blocks.unflatten(-1, (cell.gates, blocks.shape[-1] // cell.gates)).unbind(-2)
 
-    if not cell.apart:
+    if not cell.separate_gates:
         return gates(from_input + from_state)
-    left, right, joined = gates(from_input), gates(from_state), cell.gates - cell.apart
+    left, right, joined = gates(from_input), gates(from_state), cell.gates - cell.separate_gates
     return [*(left[i] + right[i] for i in range(joined)), *left[joined:], *right[joined:]]
 
 
 def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The values that `dtype` can hold, in the dtype that sums are kept in."""
-    return values.to(dtype).to(wide(dtype))
+    return values.to(dtype).to(acc_dtype(dtype))
 
 
-def advance(step: Step, cell: str, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def step_forward(step: Step, cell: str, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The new h, in `dtype`, and the new c, in its own."""
     x, h, c, w_ih, w_hh, b_ih, b_hh, resets = step
     if resets is not None:
@@ -58,7 +58,7 @@ def advance(step: Step, cell: str, dtype: torch.dtype) -> tuple[Tensor, Tensor |
         c = None if c is None else c.masked_fill(resets[:, None], 0)
     if cell in ELMAN:  # `linear` applies autocast by itself
         return ELMAN[cell](linear(x, w_ih, b_ih) + linear(h, w_hh, b_hh)), None
-    if x.dtype == dtype == wide(dtype) and h.shape[1] > 0 and not transforming():
+    if x.dtype == dtype == acc_dtype(dtype) and h.shape[1] > 0 and not transforming():
         if cell == "gru":
             return torch.gru_cell(x, h, w_ih, w_hh, b_ih, b_hh), None
         if cell == "lstm" and c is not None and c.dtype == dtype:
@@ -67,7 +67,7 @@ def advance(step: Step, cell: str, dtype: torch.dtype) -> tuple[Tensor, Tensor |
         x, h, w_ih, w_hh = (rounded(tensor, dtype) for tensor in (x, h, w_ih, w_hh))
         from_input = rounded(linear(x, w_ih), dtype) + (0 if b_ih is None else b_ih)
         from_state = linear(h, w_hh) + (0 if b_hh is None else b_hh)
-        z = slots_of(from_input, from_state, CELLS[cell])
+        z = preactivations(from_input, from_state, CELLS[cell])
         if c is None:
             return FORMULAS[cell](z, h).to(dtype), None
         new_h, new_c = FORMULAS[cell](z, c.to(x.dtype), lambda same: same)

@@ -1,1 +1,1 @@
-"""The output head: softmax, log-softmax and cross-entropy, fused with the product."""
+"""The output head: softmax, log-softmax and cross-entropy, fused with the matmul."""

@@ -161,7 +161,7 @@ def backward_settings(ctx: Any) -> Settings:
 
 
 def launchers(kernels: bool) -> ModuleType:
-    """The Triton launchers or their twins. Triton is first imported here."""
+    """The Triton launchers or their fallbacks. Triton is first imported here."""
     if not kernels:
         return fallback
     import nlm.kernels.head.launchers as launchers

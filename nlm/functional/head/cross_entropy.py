@@ -12,7 +12,7 @@ from nlm.functional.head.dense_loss import dense_cross_entropy, is_dense
 from nlm.functional.head.logprobs import linear_logprobs
 from nlm.functional.head.loss_ops import cross_entropy_backward, cross_entropy_forward
 from nlm.functional.head.shards import Local, localise
-from nlm.functional.wiring import graph_is_spent, save_for_backward, saved_tensors, spread, traced
+from nlm.functional.wiring import is_last_backward, save_for_backward, saved_tensors, spread, traced
 
 
 class LossAndStats(NamedTuple):
@@ -135,7 +135,7 @@ class _CrossEntropy(torch.autograd.Function):
             bias,
             *arguments.backward_settings(ctx),
             *ctx.own,
-            graph_is_spent(),
+            is_last_backward(),
             upstream,
             saved,
         )

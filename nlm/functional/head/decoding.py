@@ -1,4 +1,4 @@
-"""The likeliest words, and sampling. Both read the weight once."""
+"""The likeliest classes, and sampling. Both read the weight once."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nlm.common.gemm import acc_dtype, spans
 from nlm.fallback.head.decoding import FEW_TOKENS
-from nlm.fallback.head.scores import TILE
-from nlm.fallback.product import spans, wide
+from nlm.fallback.head.logits import TILE
 from nlm.functional.checks import ArgumentError, ArgumentTypeError, check_values
 from nlm.functional.head import arguments, sharded_decoding
 from nlm.functional.head.arguments import WAY_OUT, Settings, launchers
@@ -16,7 +16,7 @@ from nlm.functional.head.logprobs import logprobs_backward, logprobs_forward, lo
 from nlm.functional.head.plan import Needs, Work, check_budget, forward_rows, work_of
 from nlm.functional.head.shards import Local, localise
 from nlm.functional.wiring import opaque, save_for_backward, saved_tensors, spread, traced
-from nlm.kernels.head.operands import Draws, Head, aligned
+from nlm.kernels.head.operands import Head, Randomness, aligned
 
 
 class TopK(NamedTuple):
@@ -110,16 +110,16 @@ def linear_sample(
     greedy = arguments.number("temperature", temperature, 0) == 0
     shared = arguments.settings(x, weight, bias, temperature or 1.0, softcap, memory_budget)
     if greedy:
-        uniform = torch.full((N, 3), -1.0, dtype=wide(x.dtype), device=x.device)
+        uniform = torch.full((N, 3), -1.0, dtype=acc_dtype(x.dtype), device=x.device)
     elif generator is None:  # the compiler takes no `generator`, not even None
-        uniform = torch.rand((N, 3), dtype=wide(x.dtype), device=x.device)
+        uniform = torch.rand((N, 3), dtype=acc_dtype(x.dtype), device=x.device)
     else:
-        uniform = torch.rand((N, 3), dtype=wide(x.dtype), device=x.device, generator=generator)
+        uniform = torch.rand((N, 3), dtype=acc_dtype(x.dtype), device=x.device, generator=generator)
     filters = (None if top_k == V else top_k, None if top_p == 1 else top_p, min_p or None)
     filters = (None, None, None) if greedy else filters
     if shard is not None:
-        draws = _draws(uniform, temperatures)
-        results = sharded_decoding.sample(shard, x, weight, bias, shared, draws, *filters)
+        randomness = _draws(uniform, temperatures)
+        results = sharded_decoding.sample(shard, x, weight, bias, shared, randomness, *filters)
     else:
         results = sample_forward(x, weight, bias, *shared, uniform, temperatures, *filters)
     return Sample(*(values.view(shape) for values in results))
@@ -142,7 +142,7 @@ def _count(name: str, value: int, least: int, V: int) -> int:
 
 
 class _TopK(torch.autograd.Function):
-    """Backward scores the chosen words again, so that a forward that has none pays nothing."""
+    """Backward logits the chosen classes again, so that a forward that has none pays nothing."""
 
     @staticmethod
     def forward(
@@ -165,15 +165,15 @@ class _TopK(torch.autograd.Function):
 
 
 def _work(head: Head, kernels: bool, budget: int | None, k: int, copies: int) -> Work:
-    """For k chosen words a token, and that many `copies` of its scores."""
-    strips = 0 if kernels else 4 * min(FEW_TOKENS * TILE, len(head.x) * len(head.weight))
-    needs = Needs(per_row=24 * k, partials=5, tiles=5, unstored=copies, fixed=strips)
+    """For k chosen classes a token, and that many `copies` of its logits."""
+    subtiles = 0 if kernels else 4 * min(FEW_TOKENS * TILE, len(head.x) * len(head.weight))
+    needs = Needs(per_row=24 * k, partials=5, tiles=5, unstored=copies, fixed=subtiles)
     return work_of(head, kernels, [False] * 3, budget, needs)
 
 
 def _empty_scores(work: Work, rows: slice) -> Tensor:
     shape = (rows.stop - rows.start, aligned(work.V))
-    return torch.empty(shape, dtype=wide(work.dtype), device=work.device)
+    return torch.empty(shape, dtype=acc_dtype(work.dtype), device=work.device)
 
 
 def _joined(chunks: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
@@ -182,7 +182,8 @@ def _joined(chunks: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
 
 def _empty_topk(x: Tensor, *rest: Any) -> list[Tensor]:
     return [
-        x.new_empty(x.shape[0], rest[-1], dtype=dtype) for dtype in (wide(x.dtype), torch.int64)
+        x.new_empty(x.shape[0], rest[-1], dtype=dtype)
+        for dtype in (acc_dtype(x.dtype), torch.int64)
     ]
 
 
@@ -199,7 +200,7 @@ def topk_forward(
     k: int,
 ) -> list[Tensor]:
     head, run = (
-        Head(x, weight, bias, temperature, softcap, spare=budget is None),
+        Head(x, weight, bias, temperature, softcap, no_budget=budget is None),
         launchers(kernels),
     )
     work = _work(head, kernels, budget, k, copies=1)
@@ -208,9 +209,9 @@ def topk_forward(
         check_budget(work, logprobs_work(head, kernels, wanted, budget, k))
 
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
-        scores = _empty_scores(work, rows)
-        found = run.survey(head.tokens(rows), None, scores)
-        return run.top_words(scores[:, : work.V], found, k)
+        logits = _empty_scores(work, rows)
+        found = run.lse_forward(head.tokens(rows), None, logits)
+        return run.topk(logits[:, : work.V], found, k)
 
     if not (work.N and k):
         return _empty_topk(x, k)
@@ -218,17 +219,17 @@ def topk_forward(
 
 
 def _empty_sample(x: Tensor, *rest: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape[0], dtype=dtype) for dtype in (torch.int64, wide(x.dtype))]
+    return [x.new_empty(x.shape[0], dtype=dtype) for dtype in (torch.int64, acc_dtype(x.dtype))]
 
 
-def _draws(uniform: Tensor, temperatures: Tensor | None) -> Draws:
+def _draws(uniform: Tensor, temperatures: Tensor | None) -> Randomness:
     if temperatures is None:
-        return Draws(uniform, None)
+        return Randomness(uniform, None)
     temperatures = temperatures.to(uniform.dtype)
     valid = (temperatures >= 0) & (temperatures < math.inf)
     check_values("temperature", temperatures, valid, "must be finite and at least 0")
     greedy = temperatures == 0
-    return Draws(uniform.masked_fill(greedy[:, None], -1), temperatures.masked_fill(greedy, 1))
+    return Randomness(uniform.masked_fill(greedy[:, None], -1), temperatures.masked_fill(greedy, 1))
 
 
 @opaque(_empty_sample)
@@ -249,7 +250,7 @@ def sample_forward(
 ) -> list[Tensor]:
     """A pure function of `uniform`, so PyTorch's generators serve seeds and CUDA graphs."""
     head, run = (
-        Head(x, weight, bias, temperature, softcap, spare=budget is None),
+        Head(x, weight, bias, temperature, softcap, no_budget=budget is None),
         launchers(kernels),
     )
     filtered = (top_k, top_p, min_p) != (None, None, None)
@@ -258,13 +259,13 @@ def sample_forward(
     uniform, temperatures = _draws(uniform, temperatures)
 
     def chunk(rows: slice) -> tuple[Tensor, Tensor]:
-        draws = Draws(uniform[rows], None if temperatures is None else temperatures[rows])
+        randomness = Randomness(uniform[rows], None if temperatures is None else temperatures[rows])
         padded = _empty_scores(work, rows) if filtered else None
-        found = run.survey(head.tokens(rows), draws, padded)
+        found = run.lse_forward(head.tokens(rows), randomness, padded)
         if padded is not None:
-            scores = padded[:, : work.V]
-            ids = run.top_words(scores, found, top_k)[1] if top_k else None
-            run.truncate(scores, found, draws, ids, top_p, min_p)
+            logits = padded[:, : work.V]
+            ids = run.topk(logits, found, top_k)[1] if top_k else None
+            run.rejection_sample(logits, found, randomness, ids, top_p, min_p)
         return found.tokens, found.logprobs
 
     if not work.N:

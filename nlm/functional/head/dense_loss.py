@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
-from nlm.fallback.product import wide
+from nlm.common.gemm import acc_dtype
 from nlm.functional.backends import refuse_under_triton
 from nlm.functional.checks import (
     ArgumentError,
@@ -82,7 +82,7 @@ def dense_cross_entropy(
     if soft and ignore_index is not None:
         raise ArgumentError(f"ignore_index is {ignore_index}, and must be None with probabilities")
     what = "probability targets" if soft else "a linear_weight of more than two axes"
-    budget, dtype = arguments.budget_in_bytes(memory_budget), wide(input.dtype)
+    budget, dtype = arguments.budget_in_bytes(memory_budget), acc_dtype(input.dtype)
     needed = COPIES * dtype.itemsize * math.prod(shape)
     if budget is not None and budget < needed:
         raise ArgumentError(

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import product, spans, wide
+from nlm.common.gemm import acc_dtype, gemm, spans
 from nlm.functional.head.arguments import launchers
 from nlm.functional.head.plan import FOLD_ALIGNMENT, Blocks, Work
 from nlm.functional.head.tokens import EVERY_TOKEN, Tokens
 from nlm.functional.wiring import spread
 from nlm.kernels.head.operands import Head, Rows, aligned
 
-# Given spans of tokens and of words, returns G (its rows may be padded) and r.
+# Given spans of tokens and of classes, returns G (its rows may be padded) and r.
 Source = Callable[[slice, slice], tuple[Tensor, Tensor]]
 
 
@@ -42,11 +42,11 @@ def held_bytes(head: Head, wanted: list[bool], traced: bool) -> int:
 
 
 def scale_gradients(
-    units: list[Tensor], upstream: Tensor, kernels: bool, spent: bool
+    units: list[Tensor], upstream: Tensor, kernels: bool, inplace: bool
 ) -> list[Tensor]:
     """The backward of Plan.CHUNKS, whose forward took the gradients for an upstream of 1."""
     gradients = units
-    if not spent:
+    if not inplace:
         gradients = [torch.empty(u.shape, dtype=u.dtype, device=u.device) for u in units]
     for unit, gradient in zip(units, gradients, strict=True):
         matrix = torch.atleast_2d(unit)
@@ -102,7 +102,7 @@ def _sweep(
     dw: Tensor | None,
     db: Tensor | None,
 ) -> None:
-    """Visit the blocks a slice of words at a time. Narrow gradients are rounded only once."""
+    """Visit the blocks a slice of classes at a time. Narrow gradients are rounded only once."""
     dx_sums: dict[int, Tensor] = {}
     once = len(chunks) == 1
     pairs = [(dw, db)] if work.folds_bias(not once) else [(dw, None), (None, db)]
@@ -119,7 +119,7 @@ def _sweep(
                 for part in parts:
                     begun = columns.start + part.start > 0
                     weight = head.weight[columns][part]
-                    product(g[:, part], weight, dx_sums[span.start], begun, work.budget is None)
+                    gemm(g[:, part], weight, dx_sums[span.start], begun, work.budget is None)
                 if columns is slices[-1]:
                     _finish_rows(work, dx_sums.pop(span.start), r, dx, rows)
         for sums in words:
@@ -138,14 +138,14 @@ def _cut(gradient: Tensor | None, columns: slice) -> Tensor | None:
 
 
 def _sum_for(gradient: Tensor) -> Tensor:
-    dtype = wide(gradient.dtype)
+    dtype = acc_dtype(gradient.dtype)
     if gradient.dtype == dtype:
         return gradient
     return torch.empty(gradient.shape, dtype=dtype, device=gradient.device)
 
 
 def _aligned_parts(g: Tensor, words: int) -> list[slice]:
-    """Split off the last few words of a vocabulary such as 50,257.
+    """Split off the last few classes of a vocabulary such as 50,257.
 
     cuBLAS documents its best 16-bit speed only for sizes that are multiples of 8.
     """
@@ -153,9 +153,9 @@ def _aligned_parts(g: Tensor, words: int) -> list[slice]:
 
 
 class _WordSums:
-    """dW and db for one slice of words, summed over chunks of tokens.
+    """dW and db for one slice of classes, summed over chunks of tokens.
 
-    With 16-bit operands, db is the product's result for one more column of diag(r) X, which is r.
+    With 16-bit operands, db is the matmul's result for one more column of diag(r) X, which is r.
     """
 
     def __init__(self, work: Work, dw: Tensor | None, db: Tensor | None, once: bool) -> None:
@@ -176,9 +176,7 @@ class _WordSums:
             scaled = torch.empty((len(g), self.total.shape[1]), dtype=g.dtype, device=g.device)
             launchers(self.work.kernels).scale_rows(x[:, : self.features][rows], r, scaled)
             for part in parts:
-                product(
-                    g[:, part].T, scaled, self.total[part], accumulate, self.work.budget is None
-                )
+                gemm(g[:, part].T, scaled, self.total[part], accumulate, self.work.budget is None)
         if self.db is not None and not self.folded:
             self.db.addmv_(g[:, : len(self.db)].T, r.contiguous(), beta=int(accumulate))
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import wide
+from nlm.common.gemm import acc_dtype
 from nlm.functional.checks import ArgumentError, ArgumentTypeError, check_device, check_shape
 from nlm.functional.head import arguments
 from nlm.functional.head.arguments import REDUCTIONS, WAY_OUT, Settings
 from nlm.functional.head.kl_ops import kl_div_backward, kl_div_forward
-from nlm.functional.wiring import graph_is_spent, save_for_backward, saved_tensors, spread, traced
+from nlm.functional.wiring import is_last_backward, save_for_backward, saved_tensors, spread, traced
 
 MIXES = {"forward": 0.0, "reverse": 1.0, "jensen-shannon": 0.5}
 
@@ -57,7 +57,7 @@ def linear_kl_div(
     shape, width = input.shape[:-1], teacher_input.shape[-1]
     check_shape(names[0], teacher_input, (*shape, width), "input's tokens")
     check_shape(names[1], teacher_weight, (weight.shape[0], width), "linear_weight's vocabulary")
-    if wide(teacher[0].dtype) != wide(x.dtype):
+    if acc_dtype(teacher[0].dtype) != acc_dtype(x.dtype):
         raise ArgumentTypeError(
             f"{names[0]} has dtype {teacher[0].dtype}, and needs {x.dtype} like input"
         )
@@ -105,7 +105,7 @@ class _Divergence(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved = saved_tensors(ctx, "linear_kl_div", WAY_OUT, upstream)
         gradients = kl_div_backward(
-            *saved[:3], *arguments.backward_settings(ctx), *saved[3:6], *ctx.own, graph_is_spent(),
-            upstream, list(saved[6:]),
+            *saved[:3], *arguments.backward_settings(ctx), *saved[3:6], *ctx.own,
+            is_last_backward(), upstream, list(saved[6:]),
         )  # fmt: skip
         return *spread(gradients, ctx.shared[3]), *[None] * 7

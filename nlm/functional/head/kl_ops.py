@@ -1,6 +1,6 @@
 """The registered ops behind `linear_kl_div`.
 
-Both heads' scores are stored wide, a block at a time: a close student differs from its teacher by
+Both heads' logits are stored wide, a block at a time: a close student differs from its teacher by
 less than 16 bits can hold.
 """
 
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nlm.common.gemm import UPCAST_BYTES, acc_dtype, spans
 from nlm.fallback.head.decoding import FEW_TOKENS
-from nlm.fallback.head.scores import TILE
-from nlm.fallback.product import WIDENING_BYTES, spans, wide
+from nlm.fallback.head.logits import TILE
 from nlm.functional.head import tokens as selection
 from nlm.functional.head.arguments import launchers
 from nlm.functional.head.gradients import (
@@ -36,7 +36,7 @@ from nlm.functional.head.plan import (
     work_of,
 )
 from nlm.functional.wiring import opaque
-from nlm.kernels.head.operands import Head, Rows, Side
+from nlm.kernels.head.operands import Head, KLOperand, Rows
 from nlm.kernels.runtime.events import listeners, tell
 
 
@@ -46,7 +46,7 @@ def _work(
     fixed = 0
     if not kernels:
         fixed = min(FEW_TOKENS * TILE, student.x.shape[0] * student.weight.shape[0])
-        fixed += WIDENING_BYTES // 4 * (teacher_x.dtype != student.x.dtype)
+        fixed += UPCAST_BYTES // 4 * (teacher_x.dtype != student.x.dtype)
     needs = Needs(24, teacher_x.shape[1], partials=4, tiles=4, spares=2, unstored=2, fixed=fixed)
     return work_of(student, kernels, wanted, budget, needs)
 
@@ -70,7 +70,7 @@ def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) ->
     work = _work(head, teacher_x, kernels, wanted, budget)
     work = selection.planned(work, selection.EVERY_TOKEN, skip and rest[-1] is not None, True)
     plan, _ = _plan(work, reduction != "none", held_bytes(head, wanted, traced=True))
-    result = x.new_empty((work.N,) if reduction == "none" else (), dtype=wide(x.dtype))
+    result = x.new_empty((work.N,) if reduction == "none" else (), dtype=acc_dtype(x.dtype))
     if plan is Plan.RECOMPUTE:
         return [result, x.new_empty(work.N, dtype=torch.int64), result.new_empty(6, work.N)]
     return [result, *empty_gradients(head, wanted)]
@@ -78,17 +78,19 @@ def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) ->
 
 def _scorer(
     heads: list[Head], work: Work, blocks: Blocks
-) -> Callable[[slice, Rows, slice], list[Side]]:
+) -> Callable[[slice, Rows, slice], list[KLOperand]]:
     """Scores a block of both heads into buffers that it reuses. The normalisers are the block's."""
-    buffers = [block_maker(work, blocks, wide(work.dtype)) for _ in heads]
+    buffers = [block_maker(work, blocks, acc_dtype(work.dtype)) for _ in heads]
 
-    def sides(span: slice, rows: Rows, columns: slice) -> list[Side]:
+    def sides(span: slice, rows: Rows, columns: slice) -> list[KLOperand]:
         found = []
         for head, buffer in zip(heads, buffers, strict=True):
-            part, scores = head.tokens(rows).words(columns), buffer(span, columns)
-            survey = launchers(work.kernels).survey(part, None, scores)
-            scores = scores[:, : len(part.weight)]
-            found.append(Side(scores, head.coldness, survey.shift, survey.log_total))
+            part, logits = head.tokens(rows).vocab_slice(columns), buffer(span, columns)
+            lse_forward = launchers(work.kernels).lse_forward(part, None, logits)
+            logits = logits[:, : len(part.weight)]
+            found.append(
+                KLOperand(logits, head.logit_scale, lse_forward.shift, lse_forward.log_total)
+            )
         return found
 
     return sides
@@ -108,7 +110,7 @@ def kl_div_forward(
     teacher_weight: Tensor,
     teacher_bias: Tensor | None,
     teacher_softcap: float | None,
-    mix: float,
+    beta: float,
     skip: bool,
     reduction: str,
     traced: bool,
@@ -119,7 +121,7 @@ def kl_div_forward(
     For Plan.CHUNKS that is the gradients for an upstream of 1. For Plan.RECOMPUTE it is the list
     of tokens and, for each token, both heads' normalisers, the centre and the scale.
     """
-    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
+    head = Head(x, weight, bias, temperature, softcap, no_budget=budget is None)
     heads = [
         head,
         Head(
@@ -128,11 +130,11 @@ def kl_div_forward(
             teacher_bias,
             temperature,
             teacher_softcap,
-            spare=budget is None,
+            no_budget=budget is None,
         ),
     ]
     batch, run = _work(head, teacher_x, kernels, wanted, budget), launchers(kernels)
-    packed = x.new_zeros((6, batch.N), dtype=wide(x.dtype))
+    packed = x.new_zeros((6, batch.N), dtype=acc_dtype(x.dtype))
     values = torch.zeros_like(packed[0])
     weights = torch.ones_like(values) if token_weight is None else token_weight.to(values.dtype)
     shares, skip = Shares.of(weights, reduction), skip and token_weight is not None
@@ -148,10 +150,10 @@ def kl_div_forward(
     blocks = Blocks(max(min(size, work.N), 1), work.V)
     scorer = _scorer(heads, work, blocks)
 
-    def compare(span: slice) -> tuple[Side, Side, Tensor]:
+    def compare(span: slice) -> tuple[KLOperand, KLOperand, Tensor]:
         rows = tokens.at(span)
         student, teacher = scorer(span, rows, slice(0, work.V))
-        values[rows], centres = run.divergences(student, teacher, mix)
+        values[rows], centres = run.divergences(student, teacher, beta)
         if plan is Plan.RECOMPUTE:
             packed[:5, rows] = torch.stack([*student[2:], *teacher[2:], centres])
         return student, teacher, centres
@@ -162,7 +164,7 @@ def kl_div_forward(
         def source(span: slice, columns: slice) -> tuple[Tensor, Tensor]:
             student, teacher, centres = compare(span)
             out, scale = block(span, columns), packed[5][tokens.at(span)]
-            run.divergence_gradient(student, teacher, mix, softcap, centres, scale, out)
+            run.divergence_gradient(student, teacher, beta, softcap, centres, scale, out)
             return out, (scale != 0).to(scale.dtype)
 
         saved = take_gradients(head, work, blocks, source, tokens)
@@ -187,15 +189,15 @@ def kl_div_backward(
     teacher_weight: Tensor,
     teacher_bias: Tensor | None,
     teacher_softcap: float | None,
-    mix: float,
+    beta: float,
     skip: bool,
-    spent: bool,
+    inplace: bool,
     upstream: Tensor,
     saved: list[Tensor],
 ) -> list[Tensor]:
     if saved[0].is_floating_point():  # Plan.CHUNKS
-        return scale_gradients(saved, upstream, kernels, spent)
-    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
+        return scale_gradients(saved, upstream, kernels, inplace)
+    head = Head(x, weight, bias, temperature, softcap, no_budget=budget is None)
     heads = [
         head,
         Head(
@@ -204,7 +206,7 @@ def kl_div_backward(
             teacher_bias,
             temperature,
             teacher_softcap,
-            spare=budget is None,
+            no_budget=budget is None,
         ),
     ]
     (order, packed), batch = saved, _work(head, teacher_x, kernels, wanted, budget)
@@ -220,7 +222,7 @@ def kl_div_backward(
         student = student._replace(shift=numbers[0], log_total=numbers[1])
         teacher = teacher._replace(shift=numbers[2], log_total=numbers[3])
         launchers(kernels).divergence_gradient(
-            student, teacher, mix, softcap, numbers[4], scale, out
+            student, teacher, beta, softcap, numbers[4], scale, out
         )
         return out, (scale != 0).to(scale.dtype)
 

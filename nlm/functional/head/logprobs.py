@@ -1,11 +1,11 @@
-"""Log-probabilities of chosen words, with each token's entropy, log-sum-exp and argmax."""
+"""Log-probabilities of chosen classes, with each token's entropy, log-sum-exp and argmax."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import spans, wide
+from nlm.common.gemm import acc_dtype, spans
 from nlm.functional.checks import ArgumentError
 from nlm.functional.head import arguments, sharded
 from nlm.functional.head import tokens as selection
@@ -15,16 +15,16 @@ from nlm.functional.head.plan import Plan, Work, choose_plan, forward_rows, swee
 from nlm.functional.head.scoring import empty_store, pull_back, score_all, scoring_needs, slope_at
 from nlm.functional.head.shards import Local, localise
 from nlm.functional.wiring import (
-    graph_is_spent,
+    is_last_backward,
     opaque,
     save_for_backward,
     saved_tensors,
     spread,
     traced,
 )
-from nlm.kernels.head.operands import VANISHING, Extras, Head, Pull
+from nlm.kernels.head.operands import MIN_LOG, DLogits, Epilogue, Head
 
-EXTRAS = Extras(log=True, statistics=True)
+EXTRAS = Epilogue(store_logits=True, statistics=True)
 
 
 class LogProbs(NamedTuple):
@@ -108,7 +108,7 @@ class _LogProbs(torch.autograd.Function):
             bias,
             *arguments.backward_settings(ctx),
             ctx.skip,
-            graph_is_spent(),
+            is_last_backward(),
             list(upstream[:3]),
             saved,
         )
@@ -128,7 +128,7 @@ def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) ->
     work = logprobs_work(Head(x, weight, bias, temperature, softcap), kernels, wanted, budget, K)
     work = selection.planned(work, selection.EVERY_TOKEN, skip, traced=True)
 
-    def empty(*shape: int, dtype: torch.dtype = wide(x.dtype)) -> Tensor:  # noqa: B008
+    def empty(*shape: int, dtype: torch.dtype = acc_dtype(x.dtype)) -> Tensor:  # noqa: B008
         return x.new_empty(shape, dtype=dtype)
 
     results = [empty(N, K), empty(N), empty(N), empty(N, dtype=torch.int64)]
@@ -139,9 +139,9 @@ def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) ->
     return [*results, *saved, *(empty_store(work, N) if plan is Plan.KEEP else [])]
 
 
-def _logprobs(head: Head, scores: Tensor, shift: Tensor, log_total: Tensor) -> Tensor:
+def _logprobs(head: Head, logits: Tensor, shift: Tensor, log_total: Tensor) -> Tensor:
     """Sums and products alone, whose bits cannot depend on a token's place in the batch."""
-    return ((scores - shift[:, None]) * head.coldness - log_total[:, None]).clamp_(max=0)
+    return ((logits - shift[:, None]) * head.logit_scale - log_total[:, None]).clamp_(max=0)
 
 
 @opaque(_fake_forward)
@@ -159,10 +159,10 @@ def logprobs_forward(
     index: Tensor,
     ignore_index: int,
 ) -> list[Tensor]:
-    """The four results. Then, for backward: the list of tokens, the ids, their scores, five
+    """The four results. Then, for backward: the list of tokens, the ids, their logits, five
     numbers for each token, and any logs."""
     head, (N, K) = (
-        Head(x, weight, bias, temperature, softcap, invariant=True, spare=budget is None),
+        Head(x, weight, bias, temperature, softcap, batch_invariant=True, no_budget=budget is None),
         index.shape,
     )
     work = logprobs_work(head, kernels, wanted, budget, K)
@@ -180,18 +180,18 @@ def logprobs_forward(
     if plan is Plan.RECOMPUTE:
         sweep_blocks(tokens.narrow(work))  # a budget too small for backward is refused now
 
-    scores = x.new_zeros((N, K), dtype=wide(x.dtype))
+    logits = x.new_zeros((N, K), dtype=acc_dtype(x.dtype))
     if K > 1 and work.V:
         for span in spans(tokens.narrow(work).N, forward_rows(tokens.narrow(work))):
             rows = tokens.at(span)
-            scores[rows] = launchers(kernels).target_scores(head.tokens(rows), ids[rows])
+            logits[rows] = launchers(kernels).target_logits(head.tokens(rows), ids[rows])
     store = empty_store(work, planned.N) if plan is Plan.KEEP else []
     scored = score_all(head, work, tokens, lead, EXTRAS, store)
-    scores = torch.where(ids == lead[:, None], scored.own[:, None], scores)
+    logits = torch.where(ids == lead[:, None], scored.own[:, None], logits)
 
     assert scored.entropy is not None and scored.argmax is not None
     each = (scored.entropy, scored.logsumexp(head), scored.argmax.clamp(0, max(work.V - 1, 0)))
-    results = [_logprobs(head, scores, scored.shift, scored.log_total).where(named, 0)]
+    results = [_logprobs(head, logits, scored.shift, scored.log_total).where(named, 0)]
     results += [values.where(counted, 0) for values in each]
     if plan is Plan.EVALUATE:
         return results
@@ -200,7 +200,7 @@ def logprobs_forward(
         *results,
         selection.save(tokens, work, traced),
         ids,
-        scores,
+        logits,
         torch.stack(packed),
         *store,
     ]
@@ -229,7 +229,7 @@ def logprobs_backward(
     wanted: list[bool],
     budget: int | None,
     skip: bool,
-    spent: bool,
+    inplace: bool,
     upstream: list[Tensor],
     saved: list[Tensor],
 ) -> list[Tensor]:
@@ -237,21 +237,23 @@ def logprobs_backward(
 
     d / d logit = g at the ids + p (l - Σ g - e (log p + H))
     """
-    order, ids, scores, (shift, others, total, log_total, entropy), *store = saved
-    head = Head(x, weight, bias, temperature, softcap, invariant=True, spare=budget is None)
+    order, ids, logits, (shift, others, total, log_total, entropy), *store = saved
+    head = Head(
+        x, weight, bias, temperature, softcap, batch_invariant=True, no_budget=budget is None
+    )
     work, named = logprobs_work(head, kernels, wanted, budget, ids.shape[1]), ids >= 0
     g, to_entropy, to_sum = upstream[0].where(named, 0), *upstream[1:]
-    live = named.any(1) & ((g != 0).any(1) | (to_entropy != 0) | (to_sum != 0))
+    active = named.any(1) & ((g != 0).any(1) | (to_entropy != 0) | (to_sum != 0))
     all_ids, same_id = g.sum(1), _summed_by_id(ids, g)
 
-    logprobs = _logprobs(head, scores, shift, log_total).clamp_(min=VANISHING)
+    logprobs = _logprobs(head, logits, shift, log_total).clamp_(min=MIN_LOG)
     rest = to_sum[:, None] - (all_ids[:, None] - same_id)
     rest -= to_entropy[:, None] * (logprobs + entropy[:, None])
-    values = (logprobs.exp() * rest - same_id * logprobs.expm1()) * slope_at(head, scores)
+    values = (logprobs.exp() * rest - same_id * logprobs.expm1()) * slope_at(head, logits)
     unit = 1 / (total * temperature)
     scale = (to_sum - all_ids - to_entropy * (entropy - log_total)) * unit
-    pull = Pull(
-        live.to(scale.dtype), shift, others, scale, -to_entropy * unit, None,
-        ids, values.where(live[:, None], 0).contiguous(),
+    dlogits = DLogits(
+        active.to(scale.dtype), shift, others, scale, -to_entropy * unit, None,
+        ids, values.where(active[:, None], 0).contiguous(),
     )  # fmt: skip
-    return pull_back(head, work, selection.restore(order, work, skip), pull, store, spent)
+    return pull_back(head, work, selection.restore(order, work, skip), dlogits, store, inplace)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import wide
+from nlm.common.gemm import acc_dtype
 from nlm.functional.head import tokens as selection
 from nlm.functional.head.arguments import launchers
 from nlm.functional.head.gradients import (
@@ -30,27 +30,27 @@ from nlm.functional.head.scoring import (
     Ledger,
     Scored,
     empty_store,
+    logit,
     pull_back,
     pull_block,
-    score,
     score_all,
     scoring_needs,
 )
 from nlm.functional.head.tokens import Tokens
 from nlm.functional.wiring import opaque
-from nlm.kernels.head.operands import Extras, Head, Logs, Pull
+from nlm.kernels.head.operands import DLogits, Epilogue, Head, StoredLogits
 
 ALL = slice(None)
 
 
 def _work(
     head: Head, kernels: bool, wanted: list[bool], budget: int | None, smooth: bool, stats: bool
-) -> tuple[Work, Extras]:
+) -> tuple[Work, Epilogue]:
     """Smoothing is no scaling of a token's exponentials, and float16 has too little range for
     those. Both store logs."""
-    extras = Extras(smooth or head.x.dtype == torch.float16, stats)
-    needs = scoring_needs(head, kernels, extras, 1, smooth)
-    return work_of(head, kernels, wanted, budget, needs), extras
+    epilogue = Epilogue(smooth or head.x.dtype == torch.float16, stats)
+    needs = scoring_needs(head, kernels, epilogue, 1, smooth)
+    return work_of(head, kernels, wanted, budget, needs), epilogue
 
 
 def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -61,7 +61,7 @@ def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) ->
     plan = choose_plan(work, reduction != "none", held_bytes(head, wanted, traced=True))
 
     def empty(*shape: int) -> Tensor:
-        return x.new_empty(shape, dtype=wide(x.dtype))
+        return x.new_empty(shape, dtype=acc_dtype(x.dtype))
 
     shape = (work.N,) if reduction == "none" else ()
     results = [empty(*shape) for _ in range(3 if stats else 1)]
@@ -98,31 +98,31 @@ def cross_entropy_forward(
     """The loss, with `stats` the entropy and the accuracy, and then what backward needs.
 
     For Plan.CHUNKS that is the gradients for an upstream of 1. For the others it is the list of
-    tokens, and then either r and the exponentials, or the makings of a `Pull` and any logs.
+    tokens, and then either r and the exponentials, or the makings of a `DLogits` and any logs.
     """
-    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
-    work, extras = _work(head, kernels, wanted, budget, smoothing > 0, stats)
+    head = Head(x, weight, bias, temperature, softcap, no_budget=budget is None)
+    work, epilogue = _work(head, kernels, wanted, budget, smoothing > 0, stats)
     labels = selection.labels_of("target", target, ignore_index, work.V)
     if token_weight is not None:
         labels.masked_fill_(token_weight == 0, -1)
     counted = labels >= 0
     weights = counted if token_weight is None else token_weight.where(counted, 0)
     terms = Terms(
-        head, labels, weights.to(wide(x.dtype)), class_weight, smoothing, z_loss, reduction
+        head, labels, weights.to(acc_dtype(x.dtype)), class_weight, smoothing, z_loss, reduction
     )
-    extras = extras._replace(word_weight=terms.word_weight)
+    epilogue = epilogue._replace(smoothing_weight=terms.smoothing_weight)
     tokens = selection.select(counted, work, skip)
     planned, held = selection.planned(work, tokens, skip, traced), held_bytes(head, wanted, traced)
     plan = choose_plan(planned, reduction != "none", held)
 
     if plan is Plan.CHUNKS:
         rows = chunk_rows(tokens.narrow(work), held)
-        scored, saved = _in_chunks(head, work, tokens, labels, extras, terms, rows)
+        scored, saved = _in_chunks(head, work, tokens, labels, epilogue, terms, rows)
     else:
         if plan is Plan.RECOMPUTE:
             sweep_blocks(tokens.narrow(work))  # a budget too small for backward is refused now
         store = empty_store(work, planned.N) if plan is Plan.KEEP else []
-        scored = score_all(head, work, tokens, labels, extras, store)
+        scored = score_all(head, work, tokens, labels, epilogue, store)
         saved = []
         if plan is not Plan.EVALUATE:
             saved = [selection.save(tokens, work, traced)]
@@ -141,7 +141,7 @@ def _settle_targets(
     """z-loss changes the target's entry of the exponentials, which `combine` wrote without it."""
     if factors.value is not None and work.V:
         entry = torch.where(factors.scale == 0, 0, factors.value / factors.scale)
-        launchers(work.kernels).place(head, labels[:, None], entry[:, None], stored)
+        launchers(work.kernels).scatter_ids(head, labels[:, None], entry[:, None], stored)
 
 
 def _for_backward(
@@ -161,43 +161,55 @@ def _for_backward(
             some = Factors(factors.scale[rows], None, factors.value[rows])
             _settle_targets(head, work, labels[rows], some, store[0])
         return [factors.scale, *store]
-    words = factors.scale.new_empty(0) if terms.word_weight is None else terms.word_weight.clone()
+    words = (
+        factors.scale.new_empty(0)
+        if terms.smoothing_weight is None
+        else terms.smoothing_weight.clone()
+    )
     return [_pack(scored, factors), labels, words, *store]
 
 
 def _pack(scored: Scored, factors: Factors) -> Tensor:
     assert factors.value is not None
-    floor = torch.zeros_like(factors.scale) if factors.floor is None else factors.floor
-    return torch.stack([scored.shift, scored.others, factors.scale, floor, factors.value])
+    smoothing = torch.zeros_like(factors.scale) if factors.smoothing is None else factors.smoothing
+    return torch.stack([scored.shift, scored.others, factors.scale, smoothing, factors.value])
 
 
-def _pull(packed: Tensor, labels: Tensor, words: Tensor | None, upstream: Tensor) -> Pull:
-    live = (labels >= 0) & (upstream != 0)
-    scale, floor, value = torch.where(live, packed[2:] * upstream, 0)
-    return Pull(
-        live.to(scale.dtype), packed[0], packed[1], scale, None, None if words is None else floor,
-        labels[:, None], value[:, None], words,
+def _pull(packed: Tensor, labels: Tensor, words: Tensor | None, upstream: Tensor) -> DLogits:
+    active = (labels >= 0) & (upstream != 0)
+    scale, smoothing, value = torch.where(active, packed[2:] * upstream, 0)
+    return DLogits(
+        active.to(scale.dtype), packed[0], packed[1], scale, None,
+        None if words is None else smoothing, labels[:, None], value[:, None], words,
     )  # fmt: skip
 
 
 def _in_chunks(
-    head: Head, work: Work, tokens: Tokens, labels: Tensor, extras: Extras, terms: Terms, size: int
+    head: Head,
+    work: Work,
+    tokens: Tokens,
+    labels: Tensor,
+    epilogue: Epilogue,
+    terms: Terms,
+    size: int,
 ) -> tuple[Scored, list[Tensor]]:
-    ledger, work = Ledger(work, extras), tokens.narrow(work)
+    ledger, work = Ledger(work, epilogue), tokens.narrow(work)
     blocks = Blocks(size, work.V)
     block = block_maker(work, blocks)
 
     def source(span: slice, columns: slice) -> tuple[Tensor, Tensor]:
         rows, out = tokens.at(span), block(span, columns)
         store, ids = empty_store(work, len(out), out), labels[rows]
-        scored = score(head.tokens(rows), work, ids, extras, store)
+        scored = logit(head.tokens(rows), work, ids, epilogue, store)
         ledger.add(rows, scored)
-        factors = terms.factors(rows, scored, exact_target=extras.log)
-        if not extras.log:
+        factors = terms.factors(rows, scored, exact_target=epilogue.store_logits)
+        if not epilogue.store_logits:
             _settle_targets(head, work, ids, factors, out)
             return out, factors.scale
-        pull = _pull(_pack(scored, factors), ids, terms.word_weight, factors.scale.new_ones(()))
-        return out, pull_block(head, work, pull, Logs(*store), out)
+        dlogits = _pull(
+            _pack(scored, factors), ids, terms.smoothing_weight, factors.scale.new_ones(())
+        )
+        return out, pull_block(head, work, dlogits, StoredLogits(*store), out)
 
     gradients = take_gradients(head, work, blocks, source, tokens)
     return ledger.scored, gradients
@@ -216,20 +228,21 @@ def cross_entropy_backward(
     smoothing: float,
     stats: bool,
     skip: bool,
-    spent: bool,
+    inplace: bool,
     upstream: Tensor,
     saved: list[Tensor],
 ) -> list[Tensor]:
-    """The wanted gradients. Only an eager, last backward is `spent`, and may overwrite `saved`."""
+    """The wanted gradients. Only an eager, last backward is `inplace`, and may overwrite
+    `saved`."""
     if saved[0].is_floating_point():  # Plan.CHUNKS
-        return scale_gradients(saved, upstream, kernels, spent)
-    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
+        return scale_gradients(saved, upstream, kernels, inplace)
+    head = Head(x, weight, bias, temperature, softcap, no_budget=budget is None)
     work, _ = _work(head, kernels, wanted, budget, smoothing > 0, stats)
     tokens = selection.restore(saved[0], work, skip)
     if saved[1].dim() == 2:
         packed, labels, words, *store = saved[1:]
-        pull = _pull(packed, labels, words if smoothing else None, upstream)
-        return pull_back(head, work, tokens, pull, store, spent)
+        dlogits = _pull(packed, labels, words if smoothing else None, upstream)
+        return pull_back(head, work, tokens, dlogits, store, inplace)
     _, scale, exponentials = saved
     r = torch.where((scale == 0) | (upstream == 0), 0, scale * upstream)[tokens.at(ALL)]
     work = tokens.narrow(work)

@@ -38,10 +38,10 @@ class Shares(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """What of a `Pull` is proportional to the upstream gradient, for an upstream of 1."""
+    """What of a `DLogits` is proportional to the upstream gradient, for an upstream of 1."""
 
     scale: Tensor
-    floor: Tensor | None
+    smoothing: Tensor | None
     value: Tensor | None  # at the target
 
 
@@ -58,13 +58,15 @@ class Terms:
     ) -> None:
         self.head, self.smoothing, self.z_loss, self.reduction = head, smoothing, z_loss, reduction
         self.V = len(head.weight)
-        self.classes = self.word_weight = None
+        self.classes = self.smoothing_weight = None
         if class_weight is not None and self.V:
             class_weight = class_weight.to(weights.dtype).contiguous()
             self.classes = class_weight[labels.clamp(0, self.V - 1)].where(labels >= 0, 0)
         if smoothing:
-            self.word_weight = weights.new_ones(self.V) if class_weight is None else class_weight
-            self.all_classes = self.word_weight.sum()
+            self.smoothing_weight = (
+                weights.new_ones(self.V) if class_weight is None else class_weight
+            )
+            self.all_classes = self.smoothing_weight.sum()
         self.shares = Shares.of(weights, reduction, self.classes)
         # Class weights do not reach the z-loss, so that scaling them all changes no mean.
         self.z_shares = self.shares if self.classes is None else Shares.of(weights, reduction)
@@ -72,7 +74,7 @@ class Terms:
     def loss(self, scored: Scored) -> Tensor:
         losses = scored.loss if self.classes is None else scored.loss * self.classes
         if scored.weighted is not None:
-            spread = (self.all_classes * scored.shift - scored.weighted) * self.head.coldness
+            spread = (self.all_classes * scored.shift - scored.weighted) * self.head.logit_scale
             spread += self.all_classes * scored.log_total
             losses = (1 - self.smoothing) * losses + self.smoothing / max(self.V, 1) * spread
         result = self.shares.reduce(losses, self.reduction)
@@ -89,10 +91,10 @@ class Terms:
         head, share, dead = self.head, self.shares.at(rows), self.shares.weights[rows] == 0
         classes: Tensor | float = 1.0 if self.classes is None else self.classes[rows]
         hard = share if self.classes is None else share * classes
-        soft = floor = value = None
+        soft = smoothing = value = None
         if self.smoothing:
-            hard, floor = hard * (1 - self.smoothing), share * (self.smoothing / max(self.V, 1))
-            soft = floor * self.all_classes
+            hard, smoothing = hard * (1 - self.smoothing), share * (self.smoothing / max(self.V, 1))
+            soft = smoothing * self.all_classes
         if self.z_loss:
             z = 2 * self.z_loss * self.z_shares.at(rows) * scored.logsumexp(head)
             soft = z if soft is None else soft + z
@@ -107,12 +109,12 @@ class Terms:
             value = -hard * (scored.others / scored.total)
             if soft is not None:
                 value += soft * (-scored.loss).exp()
-            if floor is not None:
-                value -= floor * classes
+            if smoothing is not None:
+                value -= smoothing * classes
             value = (value * slope_at(head, scored.own)).masked_fill_(dead, 0)
         scale = rate / scored.total
         if head.temperature != 1:
             scale /= head.temperature
-        if floor is not None:
-            floor = (floor / head.temperature).masked_fill_(dead, 0)
-        return Factors(scale.masked_fill_(dead, 0), floor, value)
+        if smoothing is not None:
+            smoothing = (smoothing / head.temperature).masked_fill_(dead, 0)
+        return Factors(scale.masked_fill_(dead, 0), smoothing, value)

@@ -1,7 +1,7 @@
 """The fastest way through the N x V logits that stays within a memory budget.
 
 Byte counts are upper bounds on what the launchers and `take_gradients` allocate, and tests hold
-them to measured peaks. Times are a model, in units of one N x D x V product.
+them to measured maxima. Times are a model, in units of one N x D x V matmul.
 
 Sizes may be symbolic, and older releases of torch cannot do arithmetic on those and a bool.
 """
@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from nlm.fallback.head.scores import TILE
-from nlm.fallback.onednn import SPARE_BYTES
-from nlm.fallback.product import WIDENING_BYTES, multiplies_natively, wide
+from nlm.common.gemm import UPCAST_BYTES, acc_dtype, has_native_gemm
+from nlm.common.onednn import SPARE_BYTES
+from nlm.fallback.head.logits import TILE
 from nlm.kernels.head.operands import ROW_ALIGNMENT, Head, aligned
 from nlm.kernels.runtime.events import listeners, tell
 
@@ -51,9 +51,9 @@ class Needs(NamedTuple):
     per_token: int = 16  # for each token of the batch
     per_row: int = 0  # for each token of a block
     partials: int = 2  # for each token and vocabulary tile of a block
-    tiles: int = 0  # the fallback's temporaries of one tile of words
+    tiles: int = 0  # the fallback's temporaries of one tile of classes
     spares: int = 0  # for each entry of a block of gradients
-    unstored: int = 0  # for each token and word of a pass that makes no gradient
+    unstored: int = 0  # for each token and class of a pass that makes no gradient
     fixed: int = 0
     logs: bool = False  # it keeps logs, which take a pass to become gradients
 
@@ -61,7 +61,7 @@ class Needs(NamedTuple):
 class Work(NamedTuple):
     """All that the plan depends on."""
 
-    N: int  # tokens that enter the products
+    N: int  # tokens that enter the matmuls
     D: int
     V: int
     dtype: torch.dtype
@@ -74,11 +74,11 @@ class Work(NamedTuple):
 
     @property
     def sum_size(self) -> int:
-        return wide(self.dtype).itemsize
+        return acc_dtype(self.dtype).itemsize
 
     @property
     def narrow(self) -> bool:
-        return self.dtype != wide(self.dtype)
+        return self.dtype != acc_dtype(self.dtype)
 
     @property
     def on_gpu(self) -> bool:
@@ -89,20 +89,20 @@ class Work(NamedTuple):
     def block_dtype(self) -> torch.dtype:
         """The dtype of stored exponentials and gradients of logits."""
         half_gpu = self.dtype == torch.float16 and self.on_gpu
-        return self.dtype if self.kernels or half_gpu else wide(self.dtype)
+        return self.dtype if self.kernels or half_gpu else acc_dtype(self.dtype)
 
     @property
     def balance(self) -> int:
-        """The rows at which a product takes as long as adding its result to a wide sum."""
+        """The rows at which a matmul takes as long as adding its result to a wide sum."""
         return 1024 if self.on_gpu and self.narrow else 128
 
     @property
     def log_dtype(self) -> torch.dtype:
-        """Logs need precision more than range, so their 16 bits are float16's."""
-        return torch.float16 if self.kernels and self.narrow else wide(self.dtype)
+        """StoredLogits need precision more than range, so their 16 bits are float16's."""
+        return torch.float16 if self.kernels and self.narrow else acc_dtype(self.dtype)
 
     def folds_bias(self, chunks: bool) -> bool:
-        """Whether db shares the product of dW, which then needs a wide sum as it does for `chunks`.
+        """Whether db shares the matmul of dW, which then needs a wide sum as it does for `chunks`.
 
         With few tokens, reading G again moves fewer bytes than writing and narrowing that sum.
         """
@@ -120,8 +120,8 @@ class Work(NamedTuple):
         return self.needs.per_token * self.sum_size * (self.N + (self.dropped or 0))
 
     def fixed_bytes(self) -> int:
-        native = self.block_dtype == self.dtype and multiplies_natively(self.dtype, self.device)
-        widening = 0 if native else WIDENING_BYTES
+        native = self.block_dtype == self.dtype and has_native_gemm(self.dtype, self.device)
+        widening = 0 if native else UPCAST_BYTES
         if self.budget is None and self.device.type == "cpu":
             widening += SPARE_BYTES
         # A wide bias or its gradient, and a GPU allocator's rounding of each large block.
@@ -130,7 +130,7 @@ class Work(NamedTuple):
         return self._token_bytes() + widening + own + rounding
 
     def _scoring_row(self, columns: int) -> int:
-        """Bytes for each token while a block of `columns` words is scored."""
+        """Bytes for each token while a block of `columns` classes is scored."""
         needs = self.needs
         values = needs.per_row + (0 if self.dropped is None else self.D)
         if self.kernels:
@@ -147,7 +147,7 @@ class Work(NamedTuple):
         return self._scoring_row(self.V) + self.sum_size * (tile + unstored)
 
     def sweep_bytes(self, rows: int, columns: int, slices: bool, chunks: bool) -> int:
-        """The peak of a sweep whose blocks are one of several `slices` of words or `chunks`."""
+        """The max of a sweep whose blocks are one of several `slices` of classes or `chunks`."""
         size, block_size = self.sum_size, self.block_dtype.itemsize
         row = aligned(columns) * (block_size + self.needs.spares * size)
         row += self._scoring_row(columns)
@@ -163,7 +163,7 @@ class Work(NamedTuple):
         return total + rows * row
 
     def kept_bytes(self) -> int:
-        """The peak of Plan.KEEP."""
+        """The max of Plan.KEEP."""
         slice_bytes = self.N * self.log_slice() * self.block_dtype.itemsize
         return self.sweep_bytes(self.N, self.V, False, False) + (
             slice_bytes if self.needs.logs else 0
@@ -225,7 +225,7 @@ def _even_rows(work: Work, most: int, row_bytes: int) -> int:
 
 
 def forward_rows(work: Work) -> int:
-    """Tokens to score at a time when nothing is stored."""
+    """Tokens to logit at a time when nothing is stored."""
     row = max(work.forward_row(), 1)
     most = (work.limit() - work.fixed_bytes()) // row
     if most < 1:
@@ -299,5 +299,5 @@ def check_budget(work: Work, *later: Work) -> None:
 def _too_small(work: Work, needed: int) -> ValueError:
     return ValueError(
         f"memory_budget is {work.limit():,} bytes, and needs at least {needed:,} for "
-        f"{work.N:,} tokens, {work.D:,} features and {work.V:,} words"
+        f"{work.N:,} tokens, {work.D:,} features and {work.V:,} classes"
     )

@@ -1,7 +1,7 @@
 """Log-probabilities and the loss over a sharded vocabulary.
 
-Each rank scores its own words as a whole softmax. With s the share of a shard in the total, which
-its log-sum-exp gives, log p = log p(within the shard) + log s. Autograd does the rest.
+Each rank takes a softmax over its own classes. With s the share of a shard in the total,
+which its log-sum-exp gives, log p = log p(within the shard) + log s. Autograd does the rest.
 """
 
 from collections.abc import Callable
@@ -29,15 +29,15 @@ def _join(head: Local, scorer: Callable[..., Any], ids: Tensor, statistics: bool
     """`ids`, (N, K), are negative where ignored. A token without any has meaningless results."""
     shard, named, K = head.shard, ids >= 0, ids.shape[1]
     head, absent = head.standing_in()
-    here = (ids >= shard.words.start) & (ids < shard.words.stop)
-    # Another shard's id stands in as word 0, since its token needs this shard's sum too.
-    own_ids = (ids - shard.words.start).where(here, 0).where(named, -100)
+    here = (ids >= shard.vocab_range.start) & (ids < shard.vocab_range.stop)
+    # Another shard's id stands in as class 0, since its token needs this shard's sum too.
+    own_ids = (ids - shard.vocab_range.start).where(here, 0).where(named, -100)
     own = scorer(head.x, head.weight, own_ids, skip_ignored=head.skip_ignored, **head.keywords())
     columns = [own.logsumexp + absent, (ids.sum(1) % 2**24).to(absent.dtype)]
     if statistics:
         with torch.no_grad():
-            peak = head.logit(own.argmax) + absent
-        columns += [own.entropy, peak]
+            max_logit = head.logit(own.argmax) + absent
+        columns += [own.entropy, max_logit]
     found = shard.gather(torch.cat([own.logprobs.where(here, 0), torch.stack(columns, 1)], 1))
     sums, marks, *more = found[..., K:].unbind(-1)
     needs = "must be the same on every rank. Call a weight that FSDP shards through its module"
@@ -49,9 +49,9 @@ def _join(head: Local, scorer: Callable[..., Any], ids: Tensor, statistics: bool
     joined = _Joined(logprobs, sums.logsumexp(0), shares)
     if not statistics:
         return joined
-    entropies, peaks = more
+    entropies, maxima = more
     entropy = (shares.exp() * (entropies - shares.where(shares > -torch.inf, 0))).sum(0)
-    best = shard.gather(own.argmax + shard.words.start).gather(0, peaks.argmax(0)[None])[0]
+    best = shard.gather(own.argmax + shard.vocab_range.start).gather(0, maxima.argmax(0)[None])[0]
     return joined._replace(entropy=entropy, argmax=best)
 
 
@@ -68,7 +68,7 @@ def _spread(
     head: Local, loss: Callable[..., Any], counted: Tensor, classes: Tensor, shares: Tensor
 ) -> Tensor:
     """The mean of -classes · log p over the vocabulary, which takes a second pass."""
-    shard, own = head.shard, classes[head.shard.words]
+    shard, own = head.shard, classes[head.shard.vocab_range]
     head, _ = head.standing_in()
     weight = own if len(own) else own.new_zeros(1)
     within = loss(

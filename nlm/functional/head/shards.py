@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import wide
+from nlm.common.gemm import acc_dtype
 from nlm.functional.checks import ArgumentError, check_shape, check_tensor
 
 
@@ -26,7 +26,7 @@ class Shard(NamedTuple):
         return -(-self.V // self.mesh.size())
 
     @property
-    def words(self) -> slice:
+    def vocab_range(self) -> slice:
         start = min(self.mesh.get_local_rank() * self.largest, self.V)
         return slice(start, min(start + self.largest, self.V))
 
@@ -71,7 +71,7 @@ def localise(
         if _is_distributed(bias) and not bias.placements[0].is_replicate():  # type: ignore[attr-defined]
             bias = local("linear_bias", bias, tensor.Shard(0))
         else:
-            bias = shard.shared(local("linear_bias", bias, tensor.Replicate()))[shard.words]
+            bias = shard.shared(local("linear_bias", bias, tensor.Replicate()))[shard.vocab_range]
     x = shard.shared(local("input", input, tensor.Replicate()))
     return shard, (x, rows, bias, *(local("the ids", each, tensor.Replicate()) for each in ids))
 
@@ -97,9 +97,10 @@ class Local(NamedTuple):
     def standing_in(self) -> tuple["Local", Tensor]:
         """A head that has a softmax, and what to add to its logits: -inf if this one has none.
 
-        A shard may be empty, or all its words banned. Its rank still has to take part in backward.
+        A shard may be empty, or all its classes banned. Its rank still has to take part in
+        backward.
         """
-        nothing = self.x.new_full((), -torch.inf, dtype=wide(self.x.dtype))
+        nothing = self.x.new_full((), -torch.inf, dtype=acc_dtype(self.x.dtype))
         if len(self.weight) == 0:
             weight = torch.cat([self.weight, self.weight.new_zeros(1, self.weight.shape[1])])
             bias = None if self.bias is None else torch.cat([self.bias, self.bias.new_zeros(1)])
@@ -110,8 +111,8 @@ class Local(NamedTuple):
         return self._replace(bias=self.bias.masked_fill(banned, 0)), nothing.where(banned, 0)
 
     def logit(self, words: Tensor) -> Tensor:
-        """Of one local word for each token."""
-        dtype = wide(self.x.dtype)
+        """Of one local class for each token."""
+        dtype = acc_dtype(self.x.dtype)
         z = (self.x.to(dtype) * self.weight[words].to(dtype)).sum(1)
         if self.bias is not None:
             z = z + self.bias[words]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import product, spans, wide
+from nlm.common.gemm import acc_dtype, gemm, spans
 from nlm.functional.head.arguments import (
     WAY_OUT,
     Settings,
@@ -97,8 +97,8 @@ class _Softmax(torch.autograd.Function):
 
 
 def _work(head: Head, kernels: bool, wanted: list[bool], budget: int | None) -> Work:
-    # The products under a cap, and in the fallback the slope and a wide copy.
-    capped, narrow = head.softcap is not None, head.x.dtype != wide(head.x.dtype)
+    # The matmuls under a cap, and in the fallback the slope and a wide copy.
+    capped, narrow = head.softcap is not None, head.x.dtype != acc_dtype(head.x.dtype)
     spares = capped if kernels else 2 * capped + narrow
     return work_of(head, kernels, wanted, budget, Needs(spares=spares, unstored=2 * (not kernels)))
 
@@ -115,7 +115,7 @@ def softmax_forward(
     budget: int | None,
     log: bool,
 ) -> Tensor:
-    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
+    head = Head(x, weight, bias, temperature, softcap, no_budget=budget is None)
     work = _work(head, kernels, wanted, budget)
     if any(wanted):
         sweep_blocks(work)  # a budget too small for backward is refused now, not then
@@ -139,20 +139,20 @@ def softmax_backward(
     output: Tensor,
     upstream: Tensor,
 ) -> list[Tensor]:
-    head = Head(x, weight, bias, temperature, softcap, spare=budget is None)
+    head = Head(x, weight, bias, temperature, softcap, no_budget=budget is None)
     work, run = _work(head, kernels, wanted, budget), launchers(kernels)
-    totals = torch.empty(work.N, dtype=wide(x.dtype), device=x.device)
+    totals = torch.empty(work.N, dtype=acc_dtype(x.dtype), device=x.device)
     for rows in spans(work.N, forward_rows(work)):
         totals[rows] = run.upstream_totals(output[rows], upstream[rows], log)
     blocks = sweep_blocks(work)
     block, ones = block_maker(work, blocks), torch.ones_like(totals)
 
     def source(rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
-        out, part = block(rows, columns), head.tokens(rows).words(columns)
+        out, part = block(rows, columns), head.tokens(rows).vocab_slice(columns)
         y, g, products = output[rows, columns], upstream[rows, columns], None
         if softcap is not None:  # the rounded output says too little about the cap's slope
             products = torch.empty(y.shape, dtype=totals.dtype, device=x.device)
-            product(part.x, part.weight.T, products)
+            gemm(part.x, part.weight.T, products)
         run.softmax_gradient(part, y, g, totals[rows], products, out, log)
         return out, ones[rows]
 

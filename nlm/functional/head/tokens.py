@@ -1,6 +1,6 @@
-"""Which tokens count, and leaving the others out of the products.
+"""Which tokens count, and leaving the others out of the matmuls.
 
-Whatever an op keeps for each token stays in the batch's own order. Only the products, and what
+Whatever an op keeps for each token stays in the batch's own order. Only the matmuls, and what
 they store, see the shorter list.
 """
 
@@ -15,12 +15,12 @@ from nlm.functional.head.plan import Work
 from nlm.kernels.head.operands import Rows, aligned
 
 # The N * D * V from which an accelerator waits for the count. It is a model, not measured: an
-# H100's three products then take about 2 ms, and its queue refills in about a tenth of that.
-WORTH_A_WAIT = 250 * 10**9
+# H100's three matmuls then take about 2 ms, and its queue refills in about a tenth of that.
+MIN_WORK_FOR_SYNC = 250 * 10**9
 
 
 class Tokens(NamedTuple):
-    order: Tensor | None  # the rows that enter the products, or None for all
+    order: Tensor | None  # the rows that enter the matmuls, or None for all
 
     def at(self, span: slice) -> Rows:
         return span if self.order is None else self.order[span]
@@ -49,7 +49,7 @@ def may_drop(work: Work, skip: bool) -> bool:
     """Whether ignored tokens are worth counting. It depends on shapes alone."""
     if not skip or work.device.type == "meta":
         return False
-    return work.device.type == "cpu" or work.N * work.D * work.V >= WORTH_A_WAIT
+    return work.device.type == "cpu" or work.N * work.D * work.V >= MIN_WORK_FOR_SYNC
 
 
 def _capturing(work: Work) -> bool:

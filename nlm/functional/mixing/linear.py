@@ -32,7 +32,7 @@ def gated_linear(
     *shape, D = input.shape
     H = _checked_width(weight, bias, activation, D, "input")
     x = input.to(dtype).reshape(math.prod(shape), D)
-    run = on_kernels if takes_kernels(x, dtype) else fallback.activated_product
+    run = on_kernels if takes_kernels(x, dtype) else fallback.activated_matmul
     return run(x, None, weight.to(dtype), bias, activation).view(*shape, H)
 
 
@@ -63,7 +63,7 @@ def window_linear(
     (*shape, K), (V, D) = ids.shape, embedding.shape
     H = _checked_width(weight, bias, activation, K * D, "ids and embedding")
     windows = checked_windows(ids.reshape(math.prod(shape), K), V)
-    run = on_kernels if takes_kernels(embedding, dtype) else fallback.activated_product
+    run = on_kernels if takes_kernels(embedding, dtype) else fallback.activated_matmul
     return run(embedding, windows, weight.to(dtype), bias, activation).view(*shape, H)
 
 

@@ -1,4 +1,4 @@
-"""An activated product on the kernels, joined to autograd and `torch.compile`.
+"""An activated matmul on the kernels, joined to autograd and `torch.compile`.
 
 With `ids`, `x` is the table that they look up.
 """
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import product, wide
+from nlm.common.gemm import acc_dtype, gemm
 from nlm.functional.recurrent.arguments import WAY_OUT
 from nlm.functional.wiring import (
-    graph_is_spent,
+    is_last_backward,
     opaque,
     refuse_transforms,
     save_for_backward,
@@ -48,11 +48,11 @@ def activated_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, activation: str, save: bool
 ) -> list[Tensor]:
     """The output and, to `save`, the pre-activations."""
-    from nlm.kernels.mixing.linear import activated_product
+    from nlm.kernels.mixing.linear import activated_matmul
 
     y, *z = results = _empty_results(x, weight, bias, ids, activation, save)
     bias = None if bias is None else bias.contiguous()
-    activated_product(x, ids, weight, bias, activation, y, z[0] if z else None)
+    activated_matmul(x, ids, weight, bias, activation, y, z[0] if z else None)
     return results
 
 
@@ -70,12 +70,12 @@ def activated_backward(
     z: Tensor,
     upstream: Tensor,
     activation: str,
-    spent: bool,
+    inplace: bool,
     wanted: list[bool],
 ) -> list[Tensor]:
     from nlm.kernels.mixing.activations import activation_gradient
 
-    dz = z if spent else torch.empty(z.shape, dtype=z.dtype, device=z.device)
+    dz = z if inplace else torch.empty(z.shape, dtype=z.dtype, device=z.device)
     activation_gradient(z, upstream, activation, dz)
     gradients = _empty_gradients(x, weight, bias, wanted)
     dx, dw, db = spread(gradients, wanted)
@@ -85,9 +85,9 @@ def activated_backward(
         _by_slots(x, ids, weight, dz, dx, dw)
         return gradients
     if dx is not None:
-        product(dz, weight, dx)
+        gemm(dz, weight, dx)
     if dw is not None:
-        product(dz.T, x, dw)
+        gemm(dz.T, x, dw)
     return gradients
 
 
@@ -95,16 +95,16 @@ def _by_slots(
     table: Tensor, ids: Tensor, weight: Tensor, dz: Tensor, dx: Tensor | None, dw: Tensor | None
 ) -> None:
     """One place of the window at a time, so that backward builds no concatenation either."""
-    D, dtype = table.shape[1], wide(dz.dtype)
+    D, dtype = table.shape[1], acc_dtype(dz.dtype)
     if dx is not None:
         total = dx.zero_() if dx.dtype == dtype else torch.zeros_like(dx, dtype=dtype)
         rows = dz.new_empty((len(dz), D), dtype=dtype)
     for k, words in enumerate(ids.T.contiguous()):
         slot = slice(k * D, (k + 1) * D)
         if dw is not None:
-            product(dz.T, table[words].to(dz.dtype), dw[:, slot])
+            gemm(dz.T, table[words].to(dz.dtype), dw[:, slot])
         if dx is not None:
-            product(dz, weight[:, slot], rows)
+            gemm(dz, weight[:, slot], rows)
             # Each device has one way of adding rows whose order of sums is fixed.
             if total.is_cpu:
                 total.index_add_(0, words, rows)
@@ -133,5 +133,5 @@ class _Activated(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved = saved_tensors(ctx, ctx.op, WAY_OUT, upstream)
         wanted = list(ctx.needs_input_grad[:3])
-        gradients = activated_backward(*saved, upstream, ctx.activation, graph_is_spent(), wanted)
+        gradients = activated_backward(*saved, upstream, ctx.activation, is_last_backward(), wanted)
         return *spread(gradients, wanted), None, None

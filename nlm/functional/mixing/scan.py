@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nlm.common.gemm import acc_dtype
 from nlm.fallback.mixing import scan as fallback
-from nlm.fallback.product import wide
 from nlm.functional.backends import takes_kernels
 from nlm.functional.checks import (
     FLOATS,
@@ -118,7 +118,7 @@ def _empty_results(x: Tensor, rest: list[Any], kernels: bool, save: bool) -> lis
     (B, T, H), S = x.shape, rest[1].shape[1]
     states = [(B, H, S), (B, (T + CHUNK - 1) // CHUNK, H, S)][: 1 + save]
     y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    return [y, *(torch.empty(shape, dtype=wide(x.dtype), device=x.device) for shape in states)]
+    return [y, *(torch.empty(shape, dtype=acc_dtype(x.dtype), device=x.device) for shape in states)]
 
 
 @opaque(_empty_results)
@@ -145,7 +145,7 @@ def scan_backward(
 ) -> list[Tensor]:
     operands = _contiguous(x, rest)
     dh = d_final.clone(memory_format=torch.contiguous_format)
-    gradients = [*_launchers(kernels).scan_back(operands, kept, dy.contiguous(), dh), dh]
+    gradients = [*_launchers(kernels).scan_backward(operands, kept, dy.contiguous(), dh), dh]
     return [
         gradient.to(operand.dtype).contiguous().view(-1).view(operand.shape)
         for gradient, operand, want in zip(gradients, operands, wanted, strict=False)

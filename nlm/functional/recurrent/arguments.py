@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import wide
+from nlm.common.gemm import acc_dtype
 from nlm.functional.checks import ArgumentTypeError, check_device, check_shape, check_tensor
 
 WAY_OUT = 'run its forward pass inside `with nlm.backend("torch")`'
@@ -24,8 +24,8 @@ def check_memory(
     c: Any, input: Tensor, dtype: torch.dtype, shape: tuple[int, ...], because: str
 ) -> None:
     check_device("hx[1]", check_tensor("hx[1]", c), input.device)
-    if c.dtype not in (dtype, wide(dtype), input.dtype):
-        needs = dtype if dtype == wide(dtype) else f"{dtype} or torch.float32"
+    if c.dtype not in (dtype, acc_dtype(dtype), input.dtype):
+        needs = dtype if dtype == acc_dtype(dtype) else f"{dtype} or torch.float32"
         raise ArgumentTypeError(f"hx[1] has dtype {c.dtype}, and needs {needs}")
     check_shape("hx[1]", c, shape, because)
 

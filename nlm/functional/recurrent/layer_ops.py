@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.fallback.recurrent import walk as fallback
+from nlm.fallback.recurrent import time_loop as fallback
 from nlm.functional.recurrent import passes
 from nlm.functional.recurrent.arguments import WAY_OUT
 from nlm.functional.wiring import (
-    graph_is_spent,
+    is_last_backward,
     opaque,
     refuse_transforms,
     save_for_backward,
@@ -32,7 +32,7 @@ def run_layer(layer: Layer, cells: bool, backend: str) -> list[Tensor]:
     `backend` is "torch", or the setting under which the kernels were chosen.
     """
     if backend == "torch" and not torch.compiler.is_compiling():
-        return fallback.walk(layer, cells)
+        return fallback.recurrent_forward(layer, cells)
     refuse_transforms(NAME, WAY_OUT)
     x, *rest = tensors = layer.flat()
     if any(wants_gradient(tensor) for tensor in tensors) or torch.jit.is_tracing():
@@ -65,7 +65,7 @@ def recurrent_layer(
     """`run_layer`'s results, and then what backward needs."""
     layer = from_flat((x, *rest), cell, batch_first)
     if backend == "torch":
-        return [result.contiguous() for result in fallback.walk(layer, cells)]
+        return [result.contiguous() for result in fallback.recurrent_forward(layer, cells)]
     from nlm.functional.recurrent.self_check import Call, allowed_tiles
 
     allowed = allowed_tiles(layer, backend, Call(backward=False, saves=save, cells=cells))
@@ -86,7 +86,7 @@ def recurrent_layer_backward(
     cell: str,
     batch_first: bool,
     backend: str,
-    spent: bool,
+    inplace: bool,
     wanted: list[bool],
 ) -> list[Tensor]:
     tensors = [x, *rest]
@@ -98,7 +98,7 @@ def recurrent_layer_backward(
     call = Call(backward=True, saves=True, cells=len(upstream) > 3)
     gradients = passes.backward(
         layer, Saved._make(spread(saved, passes.saved_parts(layer))), upstream,
-        from_flat(wanted, cell, batch_first), spent, allowed_tiles(layer, backend, call),
+        from_flat(wanted, cell, batch_first), inplace, allowed_tiles(layer, backend, call),
     )  # fmt: skip
     return [g for g, want in zip(gradients, wanted, strict=False) if want and g is not None]
 
@@ -111,11 +111,11 @@ def _by_recomputing(
     def again(*trained: Tensor) -> list[Tensor]:
         given = zip(tensors, spread(list(trained), wanted), strict=True)
         layer = from_flat([old if new is None else new for old, new in given], cell, batch_first)
-        return fallback.walk(layer, cells=len(upstream) > 3)
+        return fallback.recurrent_forward(layer, cells=len(upstream) > 3)
 
     trained = (tensor for tensor, want in zip(tensors, wanted, strict=True) if want)
-    pull = torch.func.vjp(again, *trained)[1]
-    return [g.clone(memory_format=torch.contiguous_format) for g in pull(upstream)]
+    vjp = torch.func.vjp(again, *trained)[1]
+    return [g.clone(memory_format=torch.contiguous_format) for g in vjp(upstream)]
 
 
 class _Layer(torch.autograd.Function):
@@ -137,6 +137,6 @@ class _Layer(torch.autograd.Function):
         x, *kept = saved_tensors(ctx, NAME, WAY_OUT, *upstream)
         rest, saved = kept[: len(wanted) - 1], kept[len(wanted) - 1 :]
         gradients = recurrent_layer_backward(
-            x, rest, saved, list(upstream), *ctx.settings, graph_is_spent(), wanted
+            x, rest, saved, list(upstream), *ctx.settings, is_last_backward(), wanted
         )
         return None, None, None, None, *spread(gradients, wanted)

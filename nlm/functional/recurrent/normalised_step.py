@@ -1,4 +1,4 @@
-"""A step with layer normalisation, which is a layer's walk over one token."""
+"""A step with layer normalisation, which is a layer over one token."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def normalised_step(
         check_shape(name, check_tensor(name, state), (*input.shape[:-1], H), "input and weight_hh")
         return state[None]
 
-    memory = CELLS[cell].memory
+    memory = CELLS[cell].has_cell_state
     if hx is not None and memory:
         hx = tuple(map(as_a_layers, ("hx[0]", "hx[1]"), split_state(hx)))
     elif hx is not None:

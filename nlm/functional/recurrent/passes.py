@@ -1,4 +1,4 @@
-"""One layer on the kernels: large products on either side of a walk through time."""
+"""One layer on the kernels: large matmuls on either side of the time loop."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import product
+from nlm.common.gemm import gemm
 from nlm.kernels.recurrent.operands import CELLS, NORM_EPSILON, Cell, Layer, Saved, Weights
 from nlm.kernels.runtime.tiles import Tile
 
@@ -45,7 +45,7 @@ def saved_parts(layer: Layer) -> list[bool]:
 
 def empty_saved(layer: Layer, save: bool) -> Saved:
     cell, H = CELLS[layer.cell], _hidden(layer)
-    widths = (cell.slots * H, layer.h.shape[2], H, cell.gates * H, H)
+    widths = (cell.num_preacts * H, layer.h.shape[2], H, cell.gates * H, H)
     needed = saved_parts(layer) if save else [True, False, False, False, False]
     return Saved._make(
         _by_token(layer, w) if need else None for w, need in zip(widths, needed, strict=True)
@@ -54,21 +54,21 @@ def empty_saved(layer: Layer, save: bool) -> Saved:
 
 def _multiply(work: list[Product]) -> None:
     """cuBLAS obeys the matmul setting for TF32. A layer owes cuDNN's, whose default differs."""
-    from nlm.kernels.recurrent.products import Job, products
-    from nlm.kernels.recurrent.tiling import products_tile
-    from nlm.kernels.runtime.chips import chip_of
+    from nlm.kernels.recurrent.grouped_gemm import Gemm, grouped_gemm
+    from nlm.kernels.recurrent.tiling import grouped_gemm_tile
+    from nlm.kernels.runtime.gpus import gpu_of
     from nlm.kernels.runtime.launch import dot_precision, layer_precision
 
     for a, b, out, accumulate in work:
         precision = layer_precision(a.dtype)
         if precision == dot_precision(a.dtype):
-            product(a, b, out, accumulate)
+            gemm(a, b, out, accumulate)
         else:
-            tile = products_tile(chip_of(a.device), a.dtype)
-            products([Job(a, b, out, out if accumulate else None)], tile, precision)
+            tile = grouped_gemm_tile(gpu_of(a.device), a.dtype)
+            grouped_gemm([Gemm(a, b, out, out if accumulate else None)], tile, precision)
 
 
-def _input_products(layer: Layer, out: Tensor) -> Tensor:
+def _input_gemms(layer: Layer, out: Tensor) -> Tensor:
     x, w_ih = layer.x.flatten(0, -2), layer.weights.w_ih
     _multiply([(x, w.T, part, False) for w, part in zip(w_ih, out, strict=True)])
     return out
@@ -78,36 +78,36 @@ def _contiguous(layer: Layer) -> Layer:
     def each(tensors: Any) -> Any:
         return tensors._make(None if t is None else t.contiguous() for t in tensors)
 
-    return layer._replace(weights=each(layer.weights), marks=each(layer.marks))
+    return layer._replace(weights=each(layer.weights), seq=each(layer.seq))
 
 
 def forward(
     layer: Layer, cells: bool, save: bool, allowed: Callable[[Tile], bool]
 ) -> tuple[list[Tensor], Saved]:
-    from nlm.kernels.recurrent.walk import walk
+    from nlm.kernels.recurrent.time_loop import recurrent_forward
 
     layer = _contiguous(layer)
     results, saved = empty_results(layer, cells), empty_saved(layer, save)
     gains, width = layer.weights.gain_ih, layer.weights.w_ih.shape[1]
-    gates = _input_products(layer, saved.z[..., :width])
+    gates = _input_gemms(layer, saved.z[..., :width])
     if gains is not None:
         for part, gain in zip(gates, gains, strict=True):
             part.copy_(torch.layer_norm(part, (width,), gain, None, NORM_EPSILON))
-    h, c = walk(layer, saved, results[0], results[3] if cells else None, allowed)
+    h, c = recurrent_forward(layer, saved, results[0], results[3] if cells else None, allowed)
     results[1] = h
     if c is not None:
         results[2] = c.to(results[2].dtype)
     return results, saved
 
 
-def _of_state(slots: Tensor, cell: Cell, H: int) -> list[Tensor]:
-    """The slots that the state's product went into, in as few pieces as they allow."""
-    if not cell.apart:
-        return [slots]
-    return [slots[..., : (cell.gates - cell.apart) * H], slots[..., cell.gates * H :]]
+def _hidden_part(preacts: Tensor, cell: Cell, H: int) -> list[Tensor]:
+    """The pre-activations that the state's matmul went into, in as few pieces as they allow."""
+    if not cell.separate_gates:
+        return [preacts]
+    return [preacts[..., : (cell.gates - cell.separate_gates) * H], preacts[..., cell.gates * H :]]
 
 
-def _through_norm(g: Tensor, values: Tensor, gains: Tensor, inward: bool) -> Tensor:
+def _norm_backward(g: Tensor, values: Tensor, gains: Tensor, inward: bool) -> Tensor:
     """The gains' gradient. With `inward`, `g` becomes the gradient of `values`."""
     d_gains = torch.empty_like(gains)
     for i, gain in enumerate(gains):
@@ -125,7 +125,7 @@ def _float32_copy(values: Tensor) -> Tensor:
 
 
 def _weight_gradient(pieces: list[Any], operands: Any, like: Tensor) -> Tensor:
-    """Each piece is the gradient of some of a product's columns."""
+    """Each piece is the gradient of some of a matmul's columns."""
     result = like.new_empty(like.shape)
     for piece, out in zip(pieces, result.split([p.shape[2] for p in pieces], 1), strict=True):
         _multiply([(g.T, operands[i], out[i], False) for i, g in enumerate(piece)])
@@ -137,55 +137,55 @@ def backward(
     saved: Saved,
     upstream: list[Tensor],
     wanted: Any,
-    spent: bool,
+    inplace: bool,
     allowed: Callable[[Tile], bool],
 ) -> list[Tensor | None]:
     """The gradients of x, h, c and each weight. `wanted` is a Layer of booleans.
 
-    If the graph is `spent`, the slots' gradients overwrite the slots, and the rest of `saved` is
+    With `inplace`, the pre-activations' gradients overwrite them, and the rest of `saved` is
     freed before dx is made.
     """
-    from nlm.kernels.recurrent.walk import Pulled, walk_back
+    from nlm.kernels.recurrent.time_loop import LayerGradients, recurrent_backward
 
     layer = _contiguous(layer)
     cell, H, w, want = CELLS[layer.cell], _hidden(layer), layer.weights, wanted.weights
-    pulled = Pulled(
-        saved.z if spent else _by_token(layer, cell.slots * H),
+    grads = LayerGradients(
+        saved.z if inplace else _by_token(layer, cell.num_preacts * H),
         None if w.gain_hh is None else _by_token(layer, cell.gates * H),
         None if w.w_hr is None else _by_token(layer, layer.h.shape[2]),
         None if w.gain_cell is None else _by_token(layer, 2 * H),
     )
-    dh, dc = _float32_copy(upstream[1]), _float32_copy(upstream[2]) if cell.memory else None
+    dh, dc = _float32_copy(upstream[1]), _float32_copy(upstream[2]) if cell.has_cell_state else None
     d_cells = upstream[3].contiguous() if len(upstream) > 3 else None
-    walk_back(layer, saved, (upstream[0].contiguous(), d_cells), (dh, dc), pulled, allowed)
+    recurrent_backward(layer, saved, (upstream[0].contiguous(), d_cells), (dh, dc), grads, allowed)
 
     dw: dict[str, Any] = dict.fromkeys(Weights._fields)
-    d_input, d_state = pulled.z[..., : cell.gates * H], _of_state(pulled.z, cell, H)
+    d_input, d_state = grads.z[..., : cell.gates * H], _hidden_part(grads.z, cell, H)
     if want.b_ih or want.b_hh:
-        sums = pulled.z.sum(1)
+        sums = grads.z.sum(1)
         dw["b_ih"] = sums[:, : cell.gates * H].contiguous()
-        dw["b_hh"] = torch.cat(_of_state(sums, cell, H), 1)
-    if pulled.cell_norm is not None:
-        dw["gain_cell"], dw["shift_cell"] = (part.sum(1) for part in pulled.cell_norm.chunk(2, 2))
+        dw["b_hh"] = torch.cat(_hidden_part(sums, cell, H), 1)
+    if grads.cell_norm is not None:
+        dw["gain_cell"], dw["shift_cell"] = (part.sum(1) for part in grads.cell_norm.chunk(2, 2))
     if w.gain_ih is not None and w.gain_hh is not None:
-        assert saved.unnormalised is not None and pulled.unnormalised is not None
+        assert saved.unnormalised is not None and grads.unnormalised is not None
         if want.gain_hh:
             d_normalised = torch.cat(d_state, 2)
-            dw["gain_hh"] = _through_norm(d_normalised, saved.unnormalised, w.gain_hh, False)
-        d_state = [pulled.unnormalised]
-        if wanted.x or want.w_ih or want.gain_ih:  # one more product, in place of keeping it
-            unnormalised = _input_products(layer, _by_token(layer, cell.gates * H))
-            dw["gain_ih"] = _through_norm(d_input, unnormalised, w.gain_ih, True)
+            dw["gain_hh"] = _norm_backward(d_normalised, saved.unnormalised, w.gain_hh, False)
+        d_state = [grads.unnormalised]
+        if wanted.x or want.w_ih or want.gain_ih:  # one more matmul, in place of keeping it
+            unnormalised = _input_gemms(layer, _by_token(layer, cell.gates * H))
+            dw["gain_ih"] = _norm_backward(d_input, unnormalised, w.gain_ih, True)
 
     x = layer.x.flatten(0, -2)
     for name, pieces, operands in (
         ("w_ih", [d_input], [x] * len(d_input)),
         ("w_hh", d_state, saved.h),
-        ("w_hr", [pulled.projected], saved.unprojected),
+        ("w_hr", [grads.projected], saved.unprojected),
     ):
         if getattr(want, name):
             dw[name] = _weight_gradient(pieces, operands, getattr(w, name))
-    for tensor in saved[1:] if spent else ():
+    for tensor in saved[1:] if inplace else ():
         if tensor is not None:
             tensor.set_()  # type: ignore[call-overload]
     dx = _empty(layer, *layer.x.shape) if wanted.x else None

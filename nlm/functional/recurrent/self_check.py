@@ -1,8 +1,9 @@
-"""Whether a layer may run split across SMs: the device has to show that it gets the right result.
+"""Whether a layer may take the multi-SM kernel: the device has to show that it gets the right
+result.
 
-The split kernel's programs pass h to each other through global memory, and only hardware can show
-that its barrier orders them. So before a process first uses a compiled split kernel, it runs that
-kernel on a few steps of made-up data, beside the kernel that is launched for each step.
+The multi-SM kernel's programs pass h to each other through global memory, and only hardware can
+show that its barrier orders them. So before a process first uses a compiled multi-SM kernel, it
+runs that kernel on a few steps of made-up data, beside the kernel that is launched for each step.
 """
 
 import math
@@ -15,16 +16,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nlm.functional.recurrent import passes
-from nlm.kernels.recurrent import walk
-from nlm.kernels.recurrent.operands import Layer, Marks, Weights, from_flat
-from nlm.kernels.recurrent.regimes import SPLIT, STEPPED, regime_of
-from nlm.kernels.runtime.chips import chip_of
+from nlm.kernels.recurrent import time_loop
+from nlm.kernels.recurrent.operands import Layer, SequenceInfo, Weights, from_flat
+from nlm.kernels.recurrent.strategies import MULTI_SM, PER_STEP, strategy_of
 from nlm.kernels.runtime.events import unheard
+from nlm.kernels.runtime.gpus import gpu_of
 from nlm.kernels.runtime.tiles import Tile
 
 SWITCH = "NLM_MULTI_SM_RNN"
 STEPS = 16
-RUNS = 3  # of the split kernel. A stale read that comes and goes shows as bits that differ.
+RUNS = 3  # of the multi-SM kernel. A stale read that comes and goes shows as bits that differ.
 
 
 class Call(NamedTuple):
@@ -47,19 +48,21 @@ def forced() -> bool | None:
 
 def why_opt_in(device: torch.device) -> str | None:
     """Where a short check is not enough, and no long run has been made."""
-    if chip_of(device).is_amd:
+    if gpu_of(device).is_amd:
         return "on AMD GPUs"
-    # A collective's kernel also waits, and holds SMs that the split kernel needs all at once.
+    # A collective's kernel also waits, and holds SMs that the multi-SM kernel needs all at once.
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         return "in a distributed job"
     return None
 
 
 def allowed_tiles(layer: Layer, backend: str, call: Call) -> Callable[[Tile], bool]:
-    return lambda tile: regime_of(tile) != SPLIT or _may_split(layer, backend, call, tile)
+    return lambda tile: (
+        strategy_of(tile) != MULTI_SM or _allows_multi_sm(layer, backend, call, tile)
+    )
 
 
-def _may_split(layer: Layer, backend: str, call: Call, tile: Tile) -> bool:
+def _allows_multi_sm(layer: Layer, backend: str, call: Call, tile: Tile) -> bool:
     device = layer.x.device
     if (setting := forced()) is not None:
         return setting
@@ -68,21 +71,21 @@ def _may_split(layer: Layer, backend: str, call: Call, tile: Tile) -> bool:
     if why_opt_in(device):
         return False
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in layer.flat())
-    kernel = (device, walk.shape_of(layer)._replace(B=0), dtypes, call, tile)
+    kernel = (device, time_loop.shape_of(layer)._replace(B=0), dtypes, call, tile)
     # The check waits for the device, which a graph cannot.
     if kernel not in _passed and not (layer.x.is_cuda and torch.cuda.is_current_stream_capturing()):
         with unheard():
             fault = _fault_of(layer, call, tile)
         if fault:
-            walk.stop_splitting(device, fault)
-        elif device not in walk.unsplit:  # or its launch was refused
+            time_loop.disable_multi_sm(device, fault)
+        elif device not in time_loop.multi_sm_failures:  # or its launch was refused
             _passed.add(kernel)
     return kernel in _passed
 
 
 def _made_up(layer: Layer, random: Callable[..., Tensor]) -> Layer:
     """A short layer that compiles to the same kernel. It is not chaotic, and h matters in it."""
-    (directions, B, _), D, marks = layer.h.shape, layer.x.shape[-1], layer.marks
+    (directions, B, _), D, seq = layer.h.shape, layer.x.shape[-1], layer.seq
     N = STEPS * B
     tokens = (B, STEPS) if layer.batch_first else (STEPS, B)
 
@@ -98,16 +101,16 @@ def _made_up(layer: Layer, random: Callable[..., Tensor]) -> Layer:
         return keep.new_zeros(directions, N, keep.shape[2])
 
     return layer._replace(
-        x=random(layer.x, (*tokens, D) if marks.offsets is None else (N, D)),
+        x=random(layer.x, (*tokens, D) if seq.offsets is None else (N, D)),
         h=random(layer.h, layer.h.shape),
         c=None if layer.c is None else random(layer.c, layer.c.shape),
         weights=Weights._make(map(weight, layer.weights)),
-        marks=Marks(
-            None if marks.lengths is None else torch.full_like(marks.lengths, STEPS),
-            None if marks.offsets is None else torch.arange(0, N, B, device=layer.x.device),
-            None if marks.resets is None else marks.resets.new_zeros(N),
-            zoneout(marks.keep_h),
-            zoneout(marks.keep_c),
+        seq=SequenceInfo(
+            None if seq.lengths is None else torch.full_like(seq.lengths, STEPS),
+            None if seq.offsets is None else torch.arange(0, N, B, device=layer.x.device),
+            None if seq.resets is None else seq.resets.new_zeros(N),
+            zoneout(seq.keep_h),
+            zoneout(seq.keep_c),
         ),
     )
 
@@ -118,11 +121,11 @@ def _fault_of(layer: Layer, call: Call, tile: Tile) -> str | None:
     def random(like: Tensor, shape: tuple[int, ...], bound: float = 1.0) -> Tensor:
         return like.new_empty(shape).uniform_(-bound, bound, generator=generator)
 
-    def stepped(other: Tile) -> bool:
-        return regime_of(other) == STEPPED
+    def per_step(other: Tile) -> bool:
+        return strategy_of(other) == PER_STEP
 
     trial = _made_up(layer, random)
-    forward, saved = passes.forward(trial, call.cells, call.saves, stepped)
+    forward, saved = passes.forward(trial, call.cells, call.saves, per_step)
     upstream = [random(result, result.shape) for result in forward]
     nothing = from_flat([False] * len(trial.flat()), trial.cell, trial.batch_first)
     inputs_only = nothing._replace(x=True)  # type: ignore[arg-type]
@@ -133,10 +136,10 @@ def _fault_of(layer: Layer, call: Call, tile: Tile) -> str | None:
         gradients = passes.backward(trial, saved, upstream, inputs_only, False, allowed)
         return [gradient for gradient in gradients if gradient is not None]
 
-    wanted = run(stepped) if call.backward else forward
-    first, *others = (run(lambda other: other == tile or stepped(other)) for _ in range(RUNS))
+    wanted = run(per_step) if call.backward else forward
+    first, *others = (run(lambda other: other == tile or per_step(other)) for _ in range(RUNS))
     # The two kernels add in another order, which now and then changes a value's last bit.
-    rounding = torch.float16 if walk.shape_of(layer).precision == "tf32" else layer.x.dtype
+    rounding = torch.float16 if time_loop.shape_of(layer).precision == "tf32" else layer.x.dtype
     bound = max(2 * torch.finfo(rounding).eps, 1e-5)
     for result, truth in zip(first, wanted, strict=True):
         if not torch.dist(result.float(), truth.float()) <= bound * truth.float().norm():

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from nlm.fallback.product import wide
+from nlm.common.gemm import acc_dtype
 from nlm.fallback.recurrent import native
 from nlm.functional.backends import chosen_backend
 from nlm.functional.checks import check_shape, common_dtype
 from nlm.functional.recurrent.arguments import check_memory, split_state
 from nlm.functional.recurrent.layer_ops import run_layer
 from nlm.functional.recurrent.sequences import Sequences, check_batch_sizes
-from nlm.kernels.recurrent.operands import CELLS, Layer, Marks, Weights
+from nlm.kernels.recurrent.operands import CELLS, Layer, SequenceInfo, Weights
 from nlm.torch_private import transforming
 
 # How a state dict names the fields of `Weights`, before the layer and direction.
@@ -49,7 +49,7 @@ class Stack(NamedTuple):
             width = self.directions * P if layer else self.D
             each = [(rows, width), (rows, P), (rows,), (rows,), (P, H), *[(rows,)] * 2, *[(H,)] * 2]
             exists = [True, True, self.bias, self.bias, P != H]
-            exists += [self.layer_norm] * 2 + [self.layer_norm and cell.memory] * 2
+            exists += [self.layer_norm] * 2 + [self.layer_norm and cell.has_cell_state] * 2
             for suffix in self.suffixes(layer):
                 for name, shape, present in zip(NAMES, each, exists, strict=True):
                     if present:
@@ -58,7 +58,11 @@ class Stack(NamedTuple):
 
 
 def _initial_state(stack: Stack, sequences: Sequences, hx: Any, dtype: torch.dtype) -> list[Tensor]:
-    x, memory, count = sequences.x, CELLS[stack.cell].memory, stack.layers * stack.directions
+    x, memory, count = (
+        sequences.x,
+        CELLS[stack.cell].has_cell_state,
+        stack.layers * stack.directions,
+    )
     if hx is None:
         B = sequences.batch[0] if sequences.batch else 1
         return [x.new_zeros((count, B, n), dtype=dtype) for n in (stack.P, stack.H)[: 1 + memory]]
@@ -77,7 +81,7 @@ def _zoneout(stack: Stack, x: Tensor, rate: float, width: int) -> Tensor | None:
     if rate == 0:
         return None
     if not stack.training:
-        return x.new_full((), rate, dtype=wide(x.dtype))
+        return x.new_full((), rate, dtype=acc_dtype(x.dtype))
     size = (stack.directions, math.prod(x.shape[:-1]), width)
     return x.new_empty(size, dtype=torch.bool).bernoulli_(rate)
 
@@ -104,9 +108,9 @@ def _by_layers(
             _zoneout(stack, x, *pair)
             for pair in zip(stack.zoneout, (stack.P, stack.H), strict=True)
         ]
-        marks = Marks(lengths, offsets, sequences.resets, keeps[0], keeps[1])
+        seq = SequenceInfo(lengths, offsets, sequences.resets, keeps[0], keeps[1])
         operands = Layer(
-            x, h, c[0] if c else None, Weights._make(weights), marks, stack.cell,
+            x, h, c[0] if c else None, Weights._make(weights), seq, stack.cell,
             sequences.batch_first,
         )  # fmt: skip
         x, *rest = run_layer(operands, cells, backend)
@@ -134,11 +138,13 @@ def run_stack(
         for name in [name for name in parameters if name.startswith("weight_hh")]:
             parameters[name] = dropout(parameters[name], stack.weight_dropout)
 
-    memory = CELLS[stack.cell].memory
+    memory = CELLS[stack.cell].has_cell_state
     extras = cells or stack.layer_norm or any(stack.zoneout)
     marked = sequences.lengths is not None or sequences.resets is not None
     # PyTorch's op would round c at every step, and the compiler would unroll it.
-    unsuited = (memory and dtype != wide(dtype)) or torch.compiler.is_compiling() or transforming()
+    unsuited = (
+        (memory and dtype != acc_dtype(dtype)) or torch.compiler.is_compiling() or transforming()
+    )
     if backend == "torch" and stack.cell in native.OPS and not (extras or marked or unsuited):
         sizes = None if sequences.packed is None else sequences.packed.batch_sizes
         if sizes is not None:

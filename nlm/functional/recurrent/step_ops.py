@@ -33,13 +33,13 @@ def on_kernels(step: Step, cell: str, dtype: torch.dtype) -> tuple[Tensor, Tenso
 def _empty_state(
     x: Tensor, rest: list[Any], cell: str, dtype: torch.dtype, save: bool
 ) -> list[Tensor]:
-    """Room for the new h, the new c if there is one, and the slots if they are saved."""
+    """Room for the new h, the new c if there is one, and any pre-activations to save."""
     (B, H), c, device = rest[0].shape, rest[1], x.device
     results = [torch.empty((B, H), dtype=dtype, device=device)]
     if c is not None:
         results.append(torch.empty((B, H), dtype=c.dtype, device=device))
     if save:
-        results.append(torch.empty((B, CELLS[cell].slots * H), dtype=dtype, device=device))
+        results.append(torch.empty((B, CELLS[cell].num_preacts * H), dtype=dtype, device=device))
     return results
 
 
@@ -51,7 +51,7 @@ def recurrent_step(
 
     step, results = Step._make((x, *rest)), _empty_state(x, rest, cell, dtype, save)
     new_c = None if step.c is None else results[1]
-    kernels.advance(step, cell, results[0], new_c, results[-1] if save else None)
+    kernels.step_forward(step, cell, results[0], new_c, results[-1] if save else None)
     return results
 
 
@@ -72,8 +72,8 @@ def recurrent_step_backward(
     import nlm.kernels.recurrent.step as kernels
 
     gradients = _empty_gradients(z, upstream, operands, cell, wanted)
-    dc = upstream[1] if CELLS[cell].memory else None
-    kernels.pull(
+    dc = upstream[1] if CELLS[cell].has_cell_state else None
+    kernels.step_backward(
         Step._make(operands), cell, z, upstream[0], dc, Step._make(spread(gradients, wanted))
     )
     return gradients

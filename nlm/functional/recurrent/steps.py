@@ -99,7 +99,7 @@ def take_step(
     resets: Tensor | None,
 ) -> Any:
     kind = CELLS[cell]
-    h, c = split_state(hx) if kind.memory else (hx, None)
+    h, c = split_state(hx) if kind.has_cell_state else (hx, None)
     state = input if hx is None else h  # a stand-in, until the zeros' shape is known
     dtype = common_dtype(NAMES, (input, state, weight_ih, weight_hh, bias_ih, bias_hh))
     shape, weight_shape = input.shape, weight_ih.shape
@@ -116,9 +116,9 @@ def take_step(
     state_shape = (shape[0], H) if batched else (H,)
     if hx is None:
         h = input.new_zeros(state_shape, dtype=dtype)
-        c = h if kind.memory else None
+        c = h if kind.has_cell_state else None
     check_shape("hx", h, state_shape, "input and weight_ih")
-    if kind.memory:
+    if kind.has_cell_state:
         check_memory(c, input, dtype, state_shape, "input and weight_ih")
     check_shape("weight_hh", weight_hh, (width, H), "weight_ih")
     if bias_ih is not None:
@@ -134,7 +134,7 @@ def take_step(
     if takes_kernels(input, dtype):
         h, c = on_kernels(step, cell, dtype)
     else:
-        h, c = ranged("recurrent_step", fallback.advance, step, cell, dtype)
+        h, c = ranged("recurrent_step", fallback.step_forward, step, cell, dtype)
     if c is None:
         return h if batched else h[0]
     return (h, c) if batched else (h[0], c[0])

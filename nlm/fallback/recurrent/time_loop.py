@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear
 
+from nlm.common.gemm import acc_dtype
 from nlm.fallback.modes import without_autocast
-from nlm.fallback.product import wide
-from nlm.fallback.recurrent.cells import FORMULAS, rounded, slots_of
+from nlm.fallback.recurrent.cells import FORMULAS, preactivations, rounded
 from nlm.kernels.recurrent.operands import CELLS, NORM_EPSILON, Layer, Weights
 
 
@@ -17,7 +17,7 @@ class _Tokens:
 
     def __init__(self, layer: Layer) -> None:
         self.T, self.B = layer.T, layer.h.shape[1]
-        self.offsets, self.batch_first = layer.marks.offsets, layer.batch_first
+        self.offsets, self.batch_first = layer.seq.offsets, layer.batch_first
 
     def by_step(self, values: Tensor) -> tuple[Tensor, ...]:
         if self.offsets is not None:
@@ -41,9 +41,9 @@ def _normalised(values: Tensor, gain: Tensor | None, shift: Tensor | None = None
 
 def _direction(layer: Layer, direction: int, cells: bool) -> list[Tensor | None]:
     dtype, T, tokens = layer.x.dtype, layer.T, _Tokens(layer)
-    w = Weights(*(None if t is None else t[direction].to(wide(dtype)) for t in layer.weights))  # type: ignore[arg-type]
-    lengths, _, resets, *keeps = layer.marks
-    x = layer.x.flatten(0, -2).to(wide(dtype))
+    w = Weights(*(None if t is None else t[direction].to(acc_dtype(dtype)) for t in layer.weights))  # type: ignore[arg-type]
+    lengths, _, resets, *keeps = layer.seq
+    x = layer.x.flatten(0, -2).to(acc_dtype(dtype))
     products = rounded(_normalised(rounded(linear(x, w.w_ih), dtype), w.gain_ih), dtype)
     from_input = tokens.by_step(products if w.b_ih is None else products + w.b_ih)
     norm = functools.partial(_normalised, gain=w.gain_cell, shift=w.shift_cell)
@@ -53,7 +53,9 @@ def _direction(layer: Layer, direction: int, cells: bool) -> list[Tensor | None]
         keep if keep is None else [keep] * T if keep.dim() == 0 else tokens.by_step(keep[direction])
         for keep in keeps
     ]
-    state = [part[direction].to(wide(dtype)) for part in (layer.h, layer.c) if part is not None]
+    state = [
+        part[direction].to(acc_dtype(dtype)) for part in (layer.h, layer.c) if part is not None
+    ]
     history: list[list[Tensor]] = [[] for _ in state[: 1 + cells]]
     for t in reversed(range(T)) if direction else range(T):
         old, mark = state, t + direction
@@ -67,7 +69,7 @@ def _direction(layer: Layer, direction: int, cells: bool) -> list[Tensor | None]
             from_state = linear(old[0], w.w_hh, w.b_hh)
         else:
             from_state = _normalised(linear(old[0], w.w_hh), w.gain_hh, w.b_hh)
-        z = slots_of(
+        z = preactivations(
             from_input[t] if live is None else from_input[t].where(live, 0),
             from_state,
             CELLS[layer.cell],
@@ -87,7 +89,7 @@ def _direction(layer: Layer, direction: int, cells: bool) -> list[Tensor | None]
     return [y, state[0], None if layer.c is None else state[1], every_c[0] if cells else None]
 
 
-def walk(layer: Layer, cells: bool) -> list[Tensor]:
+def recurrent_forward(layer: Layer, cells: bool) -> list[Tensor]:
     """The output and the final h. Then, where they exist, the final c and every c."""
     with without_autocast(layer.x):
         directions = [_direction(layer, i, cells) for i in range(len(layer.h))]

@@ -1,4 +1,4 @@
-"""The launchers of a layer's walk through time, forward and backward."""
+"""The launchers of a layer's time loop, forward and backward."""
 
 import warnings
 from collections.abc import Callable
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nlm.kernels.recurrent import regimes
-from nlm.kernels.recurrent.backward import nlm_walk_back
+from nlm.kernels.recurrent import strategies
+from nlm.kernels.recurrent.backward import nlm_recurrent_backward
 from nlm.kernels.recurrent.cells import FUNCTIONS
-from nlm.kernels.recurrent.exchange import SPACING
-from nlm.kernels.recurrent.forward import nlm_walk
+from nlm.kernels.recurrent.forward import nlm_recurrent_forward
+from nlm.kernels.recurrent.grid_barrier import SPACING
 from nlm.kernels.recurrent.operands import CELLS, Layer, Saved, Weights
-from nlm.kernels.runtime.chips import chip_of
 from nlm.kernels.runtime.events import listeners, tell
+from nlm.kernels.runtime.gpus import gpu_of
 from nlm.kernels.runtime.launch import Prepared, launch_in_turn, layer_precision
 from nlm.kernels.runtime.tiles import Choice, Tile
 
@@ -22,11 +22,12 @@ Allowed = Callable[[Tile], bool]
 # The driver's words, when MPS or MIG leaves too few SMs for a cooperative launch or forbids it.
 REFUSALS = ("cooperative launch", "operation not supported", "operation not permitted")
 
-unsplit: dict[torch.device, str] = {}  # devices on which the split regime has failed, and how
+multi_sm_failures: dict[torch.device, str] = {}  # how that strategy failed on each device
 
 
-class Pulled(NamedTuple):
-    """What a walk back leaves for the parameters' gradients, each (directions, N, width)."""
+class LayerGradients(NamedTuple):
+    """What the backward time loop leaves for the parameters' gradients, each (directions, N,
+    width)."""
 
     z: Tensor
     unnormalised: Tensor | None
@@ -34,18 +35,18 @@ class Pulled(NamedTuple):
     cell_norm: Tensor | None  # each token's share of the gain's gradient, then of the shift's
 
 
-def shape_of(layer: Layer) -> regimes.Shape:
+def shape_of(layer: Layer) -> strategies.Shape:
     directions, B, P = layer.h.shape
     H, dtype = layer.weights.w_hh.shape[1] // CELLS[layer.cell].gates, layer.x.dtype
     precision = layer_precision(dtype)
     normalises = layer.weights.gain_hh is not None
-    return regimes.Shape(
+    return strategies.Shape(
         layer.cell, dtype, precision, B, H, P, directions, normalises, layer.batch_first
     )
 
 
-def stop_splitting(device: torch.device, why: str) -> None:
-    unsplit[device] = why
+def disable_multi_sm(device: torch.device, why: str) -> None:
+    multi_sm_failures[device] = why
     warnings.warn(
         f"nlm's multi-SM recurrent kernel cannot be used on {device}: {why}. Large layers will "
         "launch a kernel for each step, which is slower.",
@@ -53,19 +54,19 @@ def stop_splitting(device: torch.device, why: str) -> None:
     )
 
 
-def _launched(phases: list[Prepared], shape: regimes.Shape, tile: Tile, rounds: int) -> bool:
+def _launched(phases: list[Prepared], shape: strategies.Shape, tile: Tile, rounds: int) -> bool:
     """False if the driver refuses a cooperative launch, and nothing has run."""
-    device, teams = phases[0].device, shape.teams(tile)
-    at_once = regimes.teams_at_once(chip_of(device), shape, tile)
-    for first in range(0, teams, at_once):
-        programs = min(at_once, teams - first) * shape.shares(tile)
+    device, groups = phases[0].device, shape.groups(tile)
+    at_once = strategies.groups_at_once(gpu_of(device), shape, tile)
+    for first in range(0, groups, at_once):
+        programs = min(at_once, groups - first) * shape.group_size(tile)
         try:
             launch_in_turn(phases, programs, [(step, first) for step in range(rounds)])
         except RuntimeError as error:
-            cooperative = regimes.regime_of(tile) == regimes.SPLIT
+            cooperative = strategies.strategy_of(tile) == strategies.MULTI_SM
             if not (cooperative and first == 0 and any(words in str(error) for words in REFUSALS)):
                 raise
-            stop_splitting(device, f"the driver refuses its cooperative launch ({error})")
+            disable_multi_sm(device, f"the driver refuses its cooperative launch ({error})")
             return False
     return True
 
@@ -76,27 +77,31 @@ def _run(
 ) -> None:  # fmt: skip
     """Take the first tile that can run. `start` prepares a kernel, given what the tile decides."""
     shape, device = shape_of(layer), layer.x.device
-    chip = chip_of(device)
+    gpu = gpu_of(device)
     if shape.B == 0:
         return
-    common = (layer.T, shape.B, saved.z.shape[1], weights, layer.marks, saved)
-    for tile in regimes.tiles_for(chip, shape, backward):
-        teams, split = shape.teams(tile), regimes.regime_of(tile) == regimes.SPLIT
-        if (split and device in unsplit) or not allowed(tile):
+    common = (layer.T, shape.B, saved.z.shape[1], weights, layer.seq, saved)
+    for tile in strategies.tiles_for(gpu, shape, backward):
+        groups, multi_sm = shape.groups(tile), strategies.strategy_of(tile) == strategies.MULTI_SM
+        if (multi_sm and device in multi_sm_failures) or not allowed(tile):
             continue
-        counters = layer.x.new_zeros(teams * SPACING.value, dtype=torch.int64) if split else None
+        counters = (
+            layer.x.new_zeros(groups * SPACING.value, dtype=torch.int64) if multi_sm else None
+        )
         phases = [
-            start(common, counters, constants, regimes.options_for(chip, tile, constants))
-            for constants in regimes.launches(shape._replace(B=0), tile, backward)
+            start(common, counters, config, strategies.options_for(gpu, tile, config))
+            for config in strategies.launches(shape._replace(B=0), tile, backward)
         ]
         # The rule only estimates shared memory. The compiler knows.
-        if any(phase.shared_memory > chip.shared_memory for phase in phases):
+        if any(phase.shared_memory > gpu.shared_memory for phase in phases):
             continue
-        if _launched(phases, shape, tile, 1 if tile.resident else layer.T + backward):
+        if _launched(phases, shape, tile, 1 if tile.persistent else layer.T + backward):
             if listeners:
-                tell(Choice(shape.problem(backward), tile, tuple(regimes.candidates(chip, shape))))
+                tell(
+                    Choice(shape.problem(backward), tile, tuple(strategies.candidates(gpu, shape)))
+                )
             return
-    raise RuntimeError(f"no recurrent kernel for {shape} fits the shared memory of {chip.name}")
+    raise RuntimeError(f"no recurrent kernel for {shape} fits the shared memory of {gpu.name}")
 
 
 def _scratch(layer: Layer, wanted: bool, blocks: int, dtype: torch.dtype) -> Tensor | None:
@@ -105,17 +110,17 @@ def _scratch(layer: Layer, wanted: bool, blocks: int, dtype: torch.dtype) -> Ten
     return torch.empty(size, dtype=dtype, device=layer.x.device) if wanted else None
 
 
-def walk(
+def recurrent_forward(
     layer: Layer, saved: Saved, y: Tensor, cells: Tensor | None, allowed: Allowed
 ) -> tuple[Tensor, Tensor | None]:
-    """Fill `y`, `cells` and `saved`, whose z holds the input's products. Gives the final h and c.
+    """Fill `y`, `cells` and `saved`, whose z holds the input's matmuls. Gives the final h and c.
 
     Operands are contiguous. It takes the best tile that is `allowed`.
     """
     weights, device, dtype = layer.weights, y.device, y.dtype
     states = torch.empty((2, *layer.h.shape), dtype=dtype, device=device)
     states[layer.T % 2].copy_(layer.h)
-    memory = (
+    cell_state = (
         None
         if layer.c is None
         else layer.c.new_empty(layer.c.shape, dtype=torch.float32).copy_(layer.c)
@@ -123,22 +128,22 @@ def walk(
     regrouped = _scratch(layer, weights.gain_hh is not None, CELLS[layer.cell].gates, torch.float32)
     unprojected = _scratch(layer, weights.w_hr is not None, 1, dtype)
 
-    def start(common: tuple, counters: Tensor | None, constants: Any, options: dict) -> Prepared:
+    def start(common: tuple, counters: Tensor | None, config: Any, options: dict) -> Prepared:
         return Prepared(
-            nlm_walk, device, (0, 0), *common, states, memory, y, cells, regrouped, unprojected,
-            counters, FUNCTIONS[layer.cell][0], constants, **options,
+            nlm_recurrent_forward, device, (0, 0), *common, states, cell_state, y, cells, regrouped,
+            unprojected, counters, FUNCTIONS[layer.cell][0], config, **options,
         )  # fmt: skip
 
     _run(start, layer, weights, saved, False, allowed)
-    return states[0], memory
+    return states[0], cell_state
 
 
-def walk_back(
+def recurrent_backward(
     layer: Layer,
     saved: Saved,
     upstream: tuple[Tensor, Tensor | None],
     states: tuple[Tensor, Tensor | None],
-    out: Pulled,
+    out: LayerGradients,
     allowed: Allowed,
 ) -> None:
     """Fill `out` from the gradients of y and the cells.
@@ -152,10 +157,10 @@ def walk_back(
     w_hr = None if w.w_hr is None else w.w_hr.mT.contiguous()
     weights = w._replace(w_hh=w_hh, w_hr=w_hr)
 
-    def start(common: tuple, counters: Tensor | None, constants: Any, options: dict) -> Prepared:
+    def start(common: tuple, counters: Tensor | None, config: Any, options: dict) -> Prepared:
         return Prepared(
-            nlm_walk_back, layer.x.device, (0, 0), *common, *states, *upstream, out, regrouped,
-            counters, FUNCTIONS[layer.cell][1], constants, **options,
+            nlm_recurrent_backward, layer.x.device, (0, 0), *common, *states, *upstream, out,
+            regrouped, counters, FUNCTIONS[layer.cell][1], config, **options,
         )  # fmt: skip
 
     _run(start, layer, weights, saved, True, allowed)

@@ -1,15 +1,15 @@
-"""A matrix product that accumulates in at least float32 on every device."""
+"""A matmul that accumulates in at least float32 on every device."""
 
 import torch
 from torch import Tensor
 
-from nlm.fallback import onednn
+from nlm.common import onednn
 
 SIDE = 512  # of the pieces that are widened at a time
-WIDENING_BYTES = 4 * SIDE * SIDE * 4
+UPCAST_BYTES = 4 * SIDE * SIDE * 4
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def acc_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums are kept in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -18,12 +18,12 @@ def spans(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def multiplies_natively(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the device's own product of `dtype` can give a wide result.
+def has_native_gemm(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the device's own matmul of `dtype` can give a float32 result.
 
     A CPU's cannot, and its bfloat16 result is too coarse for logits far from zero.
     """
-    if dtype == wide(dtype) or device.type == "meta":
+    if dtype == acc_dtype(dtype) or device.type == "meta":
         return True
     if device.type != "cuda":
         return False
@@ -32,20 +32,20 @@ def multiplies_natively(dtype: torch.dtype, device: torch.device) -> bool:
     return torch.cuda.get_device_properties(device).major >= 8
 
 
-def product(
-    a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, spare: bool = False
+def gemm(
+    a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, no_budget: bool = False
 ) -> None:
     """out = a @ b, or out += a @ b. Only a wide `out` may accumulate.
 
-    With `spare`, it may take `onednn.SPARE_BYTES` to be faster.
+    With `no_budget`, it may take `onednn.SPARE_BYTES` to be faster.
     """
     if out.is_meta:  # before torch 2.13, `out_dtype` with `out` raises for these
         return
     mixed = a.dtype != b.dtype or out.itemsize < a.itemsize
-    if mixed or not multiplies_natively(a.dtype, a.device):
-        _widened_product(a, b, out, accumulate)
-    elif spare and onednn.suits(a, b, out):
-        onednn.product(a, b, out, accumulate)
+    if mixed or not has_native_gemm(a.dtype, a.device):
+        _upcast_gemm(a, b, out, accumulate)
+    elif no_budget and onednn.suits(a, b, out):
+        onednn.gemm(a, b, out, accumulate)
     elif out.dtype == a.dtype:
         out.addmm_(a, b, beta=int(accumulate))
     elif accumulate:
@@ -54,7 +54,7 @@ def product(
         torch.mm(a, b, out_dtype=out.dtype, out=out)
 
 
-def _widened_product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+def _upcast_gemm(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
     for rows in spans(out.shape[0], SIDE):
         for columns in spans(out.shape[1], SIDE):
             piece = out[rows, columns]

@@ -1,4 +1,4 @@
-"""Large float32 products through oneDNN, on the CPUs where that is faster than PyTorch's `mm`.
+"""Large float32 matmuls through oneDNN, on the CPUs where that is faster than PyTorch's `mm`.
 
 `mm` calls MKL, which leaves AVX-512 unused on AMD's processors.
 """
@@ -28,7 +28,7 @@ def suits(a: Tensor, b: Tensor, out: Tensor) -> bool:
     return large and bool(torch.backends.mkldnn.enabled)
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+def gemm(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
     if a.stride(1) != 1 and b.shape[1] < len(a):  # oneDNN wants rows of `a`, so take the smaller
         a, b, out = b.T, a.T, out.T
     height = min(len(a), SIDE)

@@ -11,37 +11,37 @@ import triton.language as tl
 SPACING = tl.constexpr(16)  # counters of 8 bytes, each in a cache line of its own
 # Each is a trip to L2 and back, so these take tens of seconds. Unlike a clock, a count stands still
 # while the kernel is preempted.
-MOST_POLLS = tl.constexpr(2**26)
-GAVE_UP = tl.constexpr(-(2**62))
+MAX_POLLS = tl.constexpr(2**26)
+TIMED_OUT = tl.constexpr(-(2**62))
 # Triton compiles an assertion only in debug mode, which would also check every sum for overflow.
 OPTIONS = {"launch_cooperative_grid": True, "debug": True, "sanitize_overflow": False}
 
 
 @triton.jit
 def arrive(
-    counters: tl.tensor | None, team: tl.tensor, due: tl.tensor, SHARES: tl.constexpr
+    counters: tl.tensor | None, group: tl.tensor, expected: tl.tensor, GROUP_SIZE: tl.constexpr
 ) -> tl.tensor:
     """Announce this program's stores. Gives the count at which all have done so."""
     if counters is not None:
         tl.debug_barrier()  # one thread adds, and its release has to cover the others' stores
-        tl.atomic_add(counters + team * SPACING, 1, sem="release", scope="gpu")
-    return due + SHARES
+        tl.atomic_add(counters + group * SPACING, 1, sem="release", scope="gpu")
+    return expected + GROUP_SIZE
 
 
 @triton.jit
-def wait(counters: tl.tensor | None, team: tl.tensor, due: tl.tensor) -> tl.tensor:
-    """Gives `due`, or GAVE_UP if the others never came. Every later wait then passes at once."""
+def wait(counters: tl.tensor | None, group: tl.tensor, expected: tl.tensor) -> tl.tensor:
+    """Gives `expected`, or TIMED_OUT if the others never came. Later waits then pass at once."""
     if counters is not None:
         polls = 0
-        while tl.atomic_add(counters + team * SPACING, 0, sem="acquire", scope="gpu") < due:
+        while tl.atomic_add(counters + group * SPACING, 0, sem="acquire", scope="gpu") < expected:
             polls += 1
-            due = tl.where(polls < MOST_POLLS, due, GAVE_UP)
+            expected = tl.where(polls < MAX_POLLS, expected, TIMED_OUT)
     tl.debug_barrier()
-    return due
+    return expected
 
 
 @triton.jit
-def assert_met(counters: tl.tensor | None, due: tl.tensor) -> None:
+def assert_no_timeout(counters: tl.tensor | None, expected: tl.tensor) -> None:
     """Call last. An assertion is a function call, which inside the time loop makes it spill."""
     if counters is not None:
-        tl.device_assert(due >= 0, "nlm gave up at a grid barrier; set NLM_MULTI_SM_RNN=0")
+        tl.device_assert(expected >= 0, "nlm gave up at a grid barrier; set NLM_MULTI_SM_RNN=0")

@@ -1,35 +1,35 @@
-"""Blocks of scores, and the steps on them that the twins share."""
+"""Blocks of logits, and the steps on them that the fallbacks share."""
 
 import torch
 from torch import Tensor
 
-from nlm.fallback.product import SIDE, product, spans, wide
+from nlm.common.gemm import SIDE, acc_dtype, gemm, spans
 from nlm.kernels.head.operands import Head
 
-TILE = 2048  # words that a temporary holds
+TILE = 2048  # classes that a temporary holds
 
 
-def wide_empty(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=wide(like.dtype), device=like.device)
+def empty_acc(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=acc_dtype(like.dtype), device=like.device)
 
 
-def cap_(products: Tensor, bias: Tensor | None, softcap: float | None) -> Tensor:
+def cap_(pre_cap: Tensor, bias: Tensor | None, softcap: float | None) -> Tensor:
     if bias is not None:
-        products += bias
-    return products if softcap is None else products.div_(softcap).tanh_()
+        pre_cap += bias
+    return pre_cap if softcap is None else pre_cap.div_(softcap).tanh_()
 
 
-def scores_into(head: Head, out: Tensor) -> Tensor:
-    product(head.x, head.weight.T, out, spare=head.spare)
+def logits_into(head: Head, out: Tensor) -> Tensor:
+    gemm(head.x, head.weight.T, out, no_budget=head.no_budget)
     return cap_(out, head.bias, head.softcap)
 
 
-def slope_of(scores: Tensor) -> Tensor:
-    return scores.square().neg_().add_(1)
+def slope_of(logits: Tensor) -> Tensor:
+    return logits.square().neg_().add_(1)
 
 
-def cool_(values: Tensor, head: Head) -> Tensor:
-    return values if head.coldness == 1 else values.mul_(head.coldness)
+def scale_logits_(values: Tensor, head: Head) -> Tensor:
+    return values if head.logit_scale == 1 else values.mul_(head.logit_scale)
 
 
 def zero_rows_(block: Tensor, rows: Tensor) -> None:
@@ -51,7 +51,7 @@ def _columns(head: Head, ids: Tensor) -> tuple[Tensor, Tensor]:
     return safe, safe == column
 
 
-def place(head: Head, ids: Tensor, values: Tensor, out: Tensor) -> None:
+def scatter_ids(head: Head, ids: Tensor, values: Tensor, out: Tensor) -> None:
     columns, here = _columns(head, ids)
     # An id that is not here repeats a write that is, or else rewrites what the block holds.
     if ids.shape[1] > 1:
@@ -61,9 +61,9 @@ def place(head: Head, ids: Tensor, values: Tensor, out: Tensor) -> None:
     out.scatter_(1, columns, torch.where(here, values.to(out.dtype), out.gather(1, columns)))
 
 
-def target_scores(head: Head, target: Tensor) -> Tensor:
+def target_logits(head: Head, target: Tensor) -> Tensor:
     columns, here = _columns(head, target)
-    dots = wide_empty(head.x, *target.shape)
+    dots = empty_acc(head.x, *target.shape)
     for k, column in enumerate(columns.T):
         dots[:, k] = head.weight[column].to(dots.dtype).mul_(head.x).sum(1)
     bias = None if head.bias is None else head.bias[columns]
@@ -74,7 +74,7 @@ def scale_rows(source: Tensor, scale: Tensor, out: Tensor) -> None:
     N, D = source.shape
     if source.dtype == out.dtype == scale.dtype:
         torch.mul(source, scale[:, None], out=out[:, :D])
-    else:  # a strip at a time, because mixed dtypes make wide copies
+    else:  # a few rows at a time, because mixed dtypes make wide copies
         for rows in spans(N, max(1, SIDE * SIDE // max(D, 1))):
             out[rows, :D] = source[rows] * scale[rows, None]
     out[:, D:] = 0

@@ -1,4 +1,5 @@
-"""Every cell and option gives the right result in every regime, and the split one cannot hang."""
+"""Every cell and option gives the right result in every strategy, and the multi-SM one cannot
+hang."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -8,11 +9,18 @@ import pytest
 import torch
 
 import nlm
-from nlm.kernels.recurrent import regimes, walk
-from nlm.kernels.recurrent.operands import Marks
-from nlm.kernels.recurrent.regimes import ALONE, REGIMES, SPLIT, STEPPED, Shape, regime_of
+from nlm.kernels.recurrent import strategies, time_loop
+from nlm.kernels.recurrent.operands import SequenceInfo
+from nlm.kernels.recurrent.strategies import (
+    MULTI_SM,
+    PER_STEP,
+    SINGLE_SM,
+    STRATEGIES,
+    Shape,
+    strategy_of,
+)
 from nlm.kernels.runtime import launch, tiles
-from nlm.kernels.runtime.chips import TARGETS, chip_of, simulate
+from nlm.kernels.runtime.gpus import TARGETS, gpu_of, simulate
 from nlm.kernels.runtime.schedule import shuffled
 from tests.contract.checks import assert_same_bits, check, leaves, run
 from tests.contract.ops import FULL_LSTM, GRU, LSTM, RNN, each
@@ -35,27 +43,27 @@ def shape(cell, B, H, dtype=torch.bfloat16):
     return Shape(cell, dtype, "ieee", B, H, H, 1, False, False)
 
 
-def best(chip, shape):
-    return regimes.tiles_for(chip, shape, False)[0]
+def best(gpu, shape):
+    return strategies.tiles_for(gpu, shape, False)[0]
 
 
 @each(KINDS)
-@pytest.mark.parametrize("regime", REGIMES)
-def test_every_option_in_every_regime(op, kernels, regime):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_option_in_every_regime(op, kernels, strategy):
     dtype = torch.float32 if op.function == "relu" or op is FULL_LSTM else torch.bfloat16
-    check(op.under(regime), kernels, op.tensors(kernels, dtype, SMALL))
+    check(op.under(strategy), kernels, op.tensors(kernels, dtype, SMALL))
     if not GPU:  # where a launch that was prepared does not pass through Triton's `run`
-        assert (kernels.launched.count("nlm_walk") == 1) == (regime != STEPPED)
+        assert (kernels.launched.count("nlm_recurrent_forward") == 1) == (strategy != PER_STEP)
 
 
 def every_tile():
-    chips = [chip_of(torch.device("cuda", 0))] if GPU else TARGETS.values()
+    chips = [gpu_of(torch.device("cuda", 0))] if GPU else TARGETS.values()
     found = {
-        (tile.rows, tile.columns, tile.parts, tile.resident): (tile, cell)
+        (tile.block_m, tile.block_n, tile.splits, tile.persistent): (tile, cell)
         for cell in ("tanh", "lstm")
-        for chip in chips
-        for tile in regimes.candidates(chip, shape(cell, 20, 200))
-        if regime_of(tile) != ALONE
+        for gpu in chips
+        for tile in strategies.candidates(gpu, shape(cell, 20, 200))
+        if strategy_of(tile) != SINGLE_SM
     }
     return pytest.mark.parametrize("tile, cell", found.values(), ids=map(str, found))
 
@@ -63,18 +71,22 @@ def every_tile():
 @every_tile()
 def test_layers_on_every_tile(kernels, tile, cell):
     op = dataclasses.replace(LSTM, function=cell, T=2, most=(99, 999))
-    with mock.patch.object(regimes, "tiles_for", lambda *_: [tile]):
+    with mock.patch.object(strategies, "tiles_for", lambda *_: [tile]):
         check(
-            op, kernels, op.tensors(kernels, torch.bfloat16, (tile.rows + 1, 8, tile.columns + 3))
+            op,
+            kernels,
+            op.tensors(kernels, torch.bfloat16, (tile.block_m + 1, 8, tile.block_n + 3)),
         )
 
 
-@pytest.mark.parametrize("regime", [SPLIT, STEPPED])
-def test_layers_deeper_than_a_chunk(kernels, regime):
+@pytest.mark.parametrize("strategy", [MULTI_SM, PER_STEP])
+def test_layers_deeper_than_a_chunk(kernels, strategy):
     """More chunks than are in flight at once, and a last one that is partly empty."""
-    tile = tiles.Tile(16, 32, 32, warps=2, stages=1, parts=2, resident=int(regime == SPLIT))
+    tile = tiles.Tile(
+        16, 32, 32, num_warps=2, num_stages=1, splits=2, persistent=int(strategy == MULTI_SM)
+    )
     op = dataclasses.replace(LSTM, T=2, most=(3, 70))
-    with mock.patch.object(regimes, "tiles_for", lambda *_: [tile]):
+    with mock.patch.object(strategies, "tiles_for", lambda *_: [tile]):
         check(op, kernels, op.tensors(kernels, torch.bfloat16))
 
 
@@ -82,7 +94,7 @@ def test_layers_deeper_than_a_chunk(kernels, regime):
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 @pytest.mark.parametrize("B, H", [(16, 768), (64, 1024), (20, 1500), (300, 200)])
 @each({"layers-lstm": LSTM, "layers-full": FULL_LSTM})
-def test_the_exchange_is_ordered_on_hardware(op, kernels, B, H):
+def test_the_grid_barrier_is_ordered_on_hardware(op, kernels, B, H):
     """A stale read shows as bits that differ between runs."""
     op = dataclasses.replace(op, T=200)
     tensors = op.tensors(kernels, torch.bfloat16, (B, 64, H), spread=0.5)
@@ -101,7 +113,7 @@ def test_a_split_walk_gives_the_same_bits_under_any_schedule(op, kernels):
     tensors, results = op.tensors(kernels, size=SMALL), []
     for seed in range(1, 4):
         with shuffled(seed):
-            results.append(check(op.under(SPLIT), kernels, tensors))
+            results.append(check(op.under(MULTI_SM), kernels, tensors))
         assert_same_bits(results[0], results[-1])
 
 
@@ -110,47 +122,47 @@ def test_a_split_walk_gives_the_same_bits_under_any_schedule(op, kernels):
 def test_a_split_walk_is_wrong_without_its_barrier(kernels, monkeypatch, module):
     monkeypatch.setattr(f"nlm.kernels.recurrent.{module}.wait", lambda _, team, due: due)
     with pytest.raises(AssertionError, match="is off by"):
-        check(LSTM.under(SPLIT), kernels, LSTM.tensors(kernels, size=SMALL))
+        check(LSTM.under(MULTI_SM), kernels, LSTM.tensors(kernels, size=SMALL))
 
 
 @interpreted
 def test_a_barrier_that_nobody_passes_is_reported(kernels, monkeypatch):
     monkeypatch.setattr("nlm.kernels.recurrent.forward.arrive", lambda _, team, due, n: due + n)
     with pytest.raises(Exception, match="deadlock"):
-        check(LSTM.under(SPLIT), kernels, LSTM.tensors(kernels, size=SMALL))
+        check(LSTM.under(MULTI_SM), kernels, LSTM.tensors(kernels, size=SMALL))
 
 
 @interpreted
 @pytest.mark.parametrize("multiprocessors, launches", [(2, 1), (1, 2)])
 def test_teams_that_do_not_fit_together_take_turns(kernels, multiprocessors, launches):
-    """Two directions, each a team of two programs."""
-    with simulate(dataclasses.replace(H100, multiprocessors=2 * multiprocessors)):
-        check(GRU.under(SPLIT), kernels, GRU.tensors(kernels, size=(5, 8, 16)))
-    assert kernels.launched.count("nlm_walk") == launches
+    """Two directions, each a group of two programs."""
+    with simulate(dataclasses.replace(H100, num_sms=2 * multiprocessors)):
+        check(GRU.under(MULTI_SM), kernels, GRU.tensors(kernels, size=(5, 8, 16)))
+    assert kernels.launched.count("nlm_recurrent_forward") == launches
 
 
 @pytest.mark.parametrize("chip", TARGETS.values(), ids=TARGETS)
-def test_no_tile_has_a_program_wait_for_one_that_is_not_resident(chip):
+def test_no_tile_has_a_program_wait_for_one_that_is_not_resident(gpu):
     for B in (1, 17, 64, 500):
         for H in (1, 30, 128, 200, 768, 1500, 3000, 9000):
             layer = shape("lstm", B, H)
-            choices = regimes.candidates(chip, layer)
-            assert regime_of(choices[-1]) == STEPPED
-            for tile in (tile for tile in choices if regime_of(tile) == SPLIT):
-                programs = regimes.teams_at_once(chip, layer, tile) * layer.shares(tile)
-                assert 0 < programs <= chip.multiprocessors
+            choices = strategies.candidates(gpu, layer)
+            assert strategy_of(choices[-1]) == PER_STEP
+            for tile in (tile for tile in choices if strategy_of(tile) == MULTI_SM):
+                programs = strategies.groups_at_once(gpu, layer, tile) * layer.shares(tile)
+                assert 0 < programs <= gpu.num_sms
 
 
 def test_the_regime_follows_the_devices_limits():
     sizes = (128, 768, 1500, 4096)
-    assert [regime_of(best(H100, shape("lstm", 16, H))) for H in sizes] == [
-        ALONE, SPLIT, SPLIT, STEPPED
+    assert [strategy_of(best(H100, shape("lstm", 16, H))) for H in sizes] == [
+        SINGLE_SM, MULTI_SM, MULTI_SM, PER_STEP
     ]  # fmt: skip
-    assert [regime_of(best(TARGETS["sm_86"], shape("lstm", 16, H))) for H in sizes] == [
-        SPLIT, STEPPED, STEPPED, STEPPED
+    assert [strategy_of(best(TARGETS["sm_86"], shape("lstm", 16, H))) for H in sizes] == [
+        MULTI_SM, PER_STEP, PER_STEP, PER_STEP
     ]  # fmt: skip
-    few = dataclasses.replace(H100, multiprocessors=16)
-    assert regime_of(best(few, shape("lstm", 16, 768))) == STEPPED
+    few = dataclasses.replace(H100, num_sms=16)
+    assert strategy_of(best(few, shape("lstm", 16, 768))) == PER_STEP
 
 
 @interpreted
@@ -160,7 +172,7 @@ def test_a_tile_that_compiles_too_large_gives_way_to_the_next(kernels, monkeypat
 
     monkeypatch.setattr(launch.Prepared, "shared_memory", property(shared_memory))
     check(LSTM, kernels, LSTM.tensors(kernels, size=SMALL))
-    assert kernels.launched.count("nlm_walk") == LSTM.T
+    assert kernels.launched.count("nlm_recurrent_forward") == LSTM.T
 
 
 def test_a_prepared_kernel_is_launched_with_every_argument_in_order():
@@ -175,7 +187,7 @@ def test_a_prepared_kernel_is_launched_with_every_argument_in_order():
 @interpreted
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_layers_with_offsets_past_32_bits(kernels, batch_first):
-    """Only the last team runs, so the rest of the memory is never touched."""
+    """Only the last group runs, so the rest of the memory is never touched."""
     B, T, H = 2**26 + 16, 2, 16
     rnn, x = nlm.RNN(H, H, bias=False, batch_first=batch_first).half(), torch.randn(T, 16, H).half()
     rnn.weight_ih_l0.data = torch.eye(H).half()
@@ -190,14 +202,21 @@ def test_layers_with_offsets_past_32_bits(kernels, batch_first):
 
     last_rows(z).copy_(x)
     h = torch.empty(1, B, H, dtype=torch.float16)
-    weights = walk.Weights(*[rnn.weight_hh_l0.data[None]] * 2, *[None] * 7)
+    weights = time_loop.Weights(*[rnn.weight_hh_l0.data[None]] * 2, *[None] * 7)
     tokens = y.view(B, T, H) if batch_first else y.view(T, B, H)
-    layer = walk.Layer(tokens, h, None, weights, Marks(*[None] * 5), "tanh", batch_first)
+    layer = time_loop.Layer(
+        tokens, h, None, weights, SequenceInfo(*[None] * 5), "tanh", batch_first
+    )
 
     def last_team(phases, programs, rounds):
         launch.launch_in_turn(phases, 1, [(0, programs - 1)])
 
-    with mock.patch.object(walk, "launch_in_turn", last_team), mock.patch("torch.Tensor.copy_"):
-        walk.walk(layer, walk.Saved(z[None], *[None] * 4), y, None, lambda tile: True)
+    with (
+        mock.patch.object(time_loop, "launch_in_turn", last_team),
+        mock.patch("torch.Tensor.copy_"),
+    ):
+        time_loop.recurrent_forward(
+            layer, time_loop.Saved(z[None], *[None] * 4), y, None, lambda tile: True
+        )
     rnn.batch_first = False
     torch.testing.assert_close(last_rows(y), rnn(x)[0])

@@ -1,4 +1,4 @@
-"""What a launcher needs to know about the chip that it runs on."""
+"""What a launcher needs to know about the GPU that it runs on."""
 
 import functools
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ KIB = 1024
 
 
 @dataclass(frozen=True)
-class Chip:
+class GPUSpec:
     name: str
     arch: str  # "sm_90", "gfx942"
-    multiprocessors: int
+    num_sms: int
     shared_memory: int  # the most bytes that one program may use
 
     @property
@@ -23,20 +23,20 @@ class Chip:
         return self.arch.startswith("gfx")
 
     @property
-    def has_descriptors(self) -> bool:
-        """Whether tensor descriptors become bulk copies. Elsewhere their loads do not pipeline."""
+    def has_tma(self) -> bool:
+        """Whether tensor descriptors become TMA copies. Elsewhere their loads do not pipeline."""
         return not self.is_amd and int(self.arch.removeprefix("sm_")) >= 90
 
 
 TARGETS = {
-    chip.arch: chip
-    for chip in (
-        Chip("A100", "sm_80", 108, 163 * KIB),
-        Chip("RTX 3090", "sm_86", 82, 99 * KIB),
-        Chip("H100", "sm_90", 132, 227 * KIB),
-        Chip("B200", "sm_100", 148, 227 * KIB),
-        Chip("RTX 5090", "sm_120", 170, 99 * KIB),
-        Chip("MI300X", "gfx942", 304, 64 * KIB),
+    gpu.arch: gpu
+    for gpu in (
+        GPUSpec("A100", "sm_80", 108, 163 * KIB),
+        GPUSpec("RTX 3090", "sm_86", 82, 99 * KIB),
+        GPUSpec("H100", "sm_90", 132, 227 * KIB),
+        GPUSpec("B200", "sm_100", 148, 227 * KIB),
+        GPUSpec("RTX 5090", "sm_120", 170, 99 * KIB),
+        GPUSpec("MI300X", "gfx942", 304, 64 * KIB),
     )
 }
 
@@ -44,24 +44,24 @@ _simulated = [TARGETS["sm_90"]]
 
 
 @contextmanager
-def simulate(chip: Chip) -> Iterator[None]:
-    """Treat CPU tensors (the interpreter) and meta tensors (the compiler) as living on `chip`."""
-    _simulated.append(chip)
+def simulate(gpu: GPUSpec) -> Iterator[None]:
+    """Treat CPU tensors (the interpreter) and meta tensors (the compiler) as living on `gpu`."""
+    _simulated.append(gpu)
     try:
         yield
     finally:
         _simulated.pop()
 
 
-def chip_of(device: torch.device) -> Chip:
+def gpu_of(device: torch.device) -> GPUSpec:
     return _installed(device.index) if device.type == "cuda" else _simulated[-1]
 
 
 @functools.cache
-def _installed(index: int | None) -> Chip:
+def _installed(index: int | None) -> GPUSpec:
     gpu: Any = torch.cuda.get_device_properties(index)  # its fields depend on torch's build
     if torch.version.hip:
         arch, shared_memory = gpu.gcnArchName.split(":")[0], gpu.shared_memory_per_block
     else:
         arch, shared_memory = f"sm_{gpu.major}{gpu.minor}", gpu.shared_memory_per_block_optin
-    return Chip(gpu.name, arch, gpu.multi_processor_count, shared_memory)
+    return GPUSpec(gpu.name, arch, gpu.multi_processor_count, shared_memory)

@@ -1,0 +1,1 @@
+"""What the kernels and the fallback both call: the GEMMs of cuBLAS and oneDNN."""
