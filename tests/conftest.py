@@ -36,7 +36,7 @@ ROUTES = {
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--all-compiles", action="store_true", help="every tile, for every chip and Triton version"
+        "--all-compiles", action="store_true", help="every tile, for every GPU and Triton version"
     )
 
 

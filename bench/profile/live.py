@@ -13,8 +13,7 @@ from nlm.bench.ops import OPS
 from nlm.bench.profile.trace import kernels_in
 from nlm.bench.report.text import duration, figure, markdown
 from nlm.bench.timer import time_interleaved, wait_for
-from nlm.functional.head.plan import Plan
-from nlm.kernels.runtime.events import Launch, listening
+from nlm.kernels.runtime.events import Launch, PlanChoice, listening
 from nlm.system.files import replacing
 
 STEPS = 3
@@ -41,7 +40,7 @@ def profile_case(case: Case, device: torch.device, trace: Path, timed: bool) -> 
     step = op.entrant(op.ours)(case, op.tensors(case, device))
     with listening() as events:
         step()
-    plans = [event.value for event in events if isinstance(event, Plan)]
+    plans = [event.description for event in events if isinstance(event, PlanChoice)]
     report: dict[str, Any] = {"plan": plans[-1] if plans else None, "trace": str(trace)}
 
     # The profiler slows the host, so wall time is taken without it.

@@ -5,8 +5,7 @@ from typing import Any
 from nlm.bench.case import Case
 from nlm.bench.dry_run import Variant, compile_case
 from nlm.bench.report.text import figure, markdown
-from nlm.functional.head.plan import Plan
-from nlm.kernels.runtime.events import Launch
+from nlm.kernels.runtime.events import Launch, PlanChoice
 from nlm.kernels.runtime.gpus import GPUSpec
 from nlm.kernels.runtime.occupancy import occupancy
 from nlm.kernels.runtime.tiles import Choice
@@ -17,7 +16,7 @@ PRODUCTS = ("tcgen05.mma", "wgmma", "mma.sync", "v_mfma")
 def _plan(events: list[object]) -> str | None:
     from nlm.kernels.recurrent.strategies import strategy_of
 
-    plans = [event.value for event in events if isinstance(event, Plan)][-1:]
+    plans = [event.description for event in events if isinstance(event, PlanChoice)][-1:]
     for event in events:
         if isinstance(event, Choice) and "-layer-" in event.problem.kernel:
             plans.append(f"{event.problem.kernel} is {strategy_of(event.tile)}")

@@ -125,6 +125,9 @@ class Randomness(NamedTuple):
     uniform: Tensor  # (N, 3), one for each stage. A negative first marks a greedy token.
     temperature: Tensor | None  # (N,), positive. It divides the head's logits further.
 
+    def tokens(self, rows: Rows) -> "Randomness":
+        return Randomness._make(None if values is None else values[rows] for values in self)
+
 
 class RowStats(NamedTuple):
     """Each token's distribution: log p = (logit - shift) * logit_scale - log_total."""

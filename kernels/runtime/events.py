@@ -8,6 +8,10 @@ from typing import NamedTuple
 listeners: list[list[object]] = []
 
 
+class PlanChoice(NamedTuple):
+    description: str
+
+
 class Launch(NamedTuple):
     kernel: str
     programs: int

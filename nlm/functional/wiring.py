@@ -1,6 +1,7 @@
 """How an op joins autograd, autocast and `torch.compile`."""
 
 import functools
+import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -35,10 +36,7 @@ def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..
     def register(function: Callable[..., R]) -> Callable[..., R]:
         @functools.wraps(function)
         def body(*args: Any, **kwargs: Any) -> R:
-            if autocast_dtype(args[0]) is None:
-                return function(*args, **kwargs)
-            with torch.autocast(args[0].device.type, enabled=False):
-                return function(*args, **kwargs)
+            return without_autocast(args[0], function, *args, **kwargs)
 
         op = torch.library.custom_op(f"nlm::{function.__name__}", body, mutates_args=())
         op.register_fake(fake)
@@ -51,6 +49,27 @@ def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..
         return call
 
     return register
+
+
+def schema_of(*records: Any) -> str:
+    """The fields of NamedTuples, as the arguments of a registered op."""
+    names = {Tensor: "Tensor", float: "float", int: "SymInt", bool: "bool", str: "str"}
+    names |= {kind | None: f"{name}?" for kind, name in names.items()}  # type: ignore[misc]
+    arguments = []
+    for record in records:
+        for field, kind in typing.get_type_hints(record).items():
+            default = (
+                f"={record._field_defaults[field]!r}" if field in record._field_defaults else ""
+            )
+            arguments.append(f"{names[kind]} {field}{default}".replace("'", '"'))
+    return ", ".join(arguments)
+
+
+def without_autocast(like: Tensor, function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
+    if autocast_dtype(like) is None:
+        return function(*args, **kwargs)
+    with torch.autocast(like.device.type, enabled=False):
+        return function(*args, **kwargs)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

@@ -12,8 +12,8 @@ from nlm.bench.dry_run import events_of
 from nlm.bench.profile import live, nsight
 from nlm.bench.profile.trace import Kernel, kernels_in
 from nlm.functional.backends import HAS_TRITON
-from nlm.functional.head.plan import Plan
-from nlm.kernels.runtime.events import Launch
+from nlm.functional.head.plans import Chunked, Recompute
+from nlm.kernels.runtime.events import Launch, PlanChoice
 from nlm.kernels.runtime.gpus import TARGETS
 from nlm.kernels.runtime.occupancy import occupancy
 from tests.bench.samples import CASE
@@ -80,7 +80,7 @@ def test_a_target_needs_no_gpu(command):
     status, out, _ = command("profile", "linear_cross_entropy", "--target", "sm_90", "--json")
     report = json.loads(out)
     [product] = (kernel for kernel in report["kernels"] if kernel["name"] == "nlm_exponentials")
-    assert status == 0 and "three products" in report["plan"]
+    assert status == 0 and "three matmuls" in report["plan"]
     assert report["tiles"]["head/bfloat16/rows=any/depth=4096"].startswith("128x256x64")
     assert (product["programs"], product["spilled_bytes"]) == (132, 0)
     assert product["tensor_cores"] == "wgmma" and product["occupancy"]["programs"] == 1
@@ -97,13 +97,13 @@ def test_a_target_needs_no_gpu(command):
 
 
 @needs_triton
-@pytest.mark.parametrize("dtype, plan", [("bfloat16", Plan.CHUNKS), ("float16", Plan.RECOMPUTE)])
+@pytest.mark.parametrize("dtype, plan", [("bfloat16", Chunked), ("float16", Recompute)])
 def test_a_divergence_names_the_plan_that_runs(dtype, plan):
     case = Case("", "linear_kl_div", 64, 32, 500, dtype)
     events = events_of(case, TARGETS["sm_90"])
     passes = sum(isinstance(each, Launch) and each.kernel == "nlm_lse_partials" for each in events)
-    assert passes == (2 if plan is Plan.CHUNKS else 4)
-    assert [each for each in events if isinstance(each, Plan)][-1] is plan
+    assert passes == (2 if plan is Chunked else 4)
+    assert PlanChoice(plan.description) in events
 
 
 def test_occupancy_follows_the_scarcest_resource():

@@ -11,8 +11,9 @@ import torch
 
 from nlm import functional
 from nlm.functional.backends import HAS_TRITON
-from nlm.functional.head import decoding, kl_ops, logprobs, loss_ops, plan, scoring, softmax, tokens
-from nlm.functional.head.plan import Blocks, Plan
+from nlm.functional.head import memory, plans, tokens
+from nlm.functional.head.memory import Blocks
+from nlm.functional.head.plans import Chunked, Keep, Recompute
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
 from nlm.reference import exact, mixing, sequences
@@ -93,14 +94,14 @@ def lstm_tensors(B, D, H, spread):
 def planned(chosen, blocks=Blocks(2**20, 2**20)):  # noqa: B008
     """Take a plan in `blocks`, and drop tokens, at sizes far too small to ask for either."""
 
-    def choose_plan(work, scalar, held):
-        possible = scalar and work.dtype != torch.float16 if chosen is Plan.CHUNKS else chosen
-        if chosen is Plan.KEEP and work.dtype == torch.float16:
-            possible = False
-        return chosen if possible and any(work.wanted) else plan.choose_plan(work, scalar, held)
+    usual = plans.choose_plan
+
+    def choose_plan(op, work, traced):
+        forced = (plan for plan in plans.PLANS if chosen and issubclass(plan, chosen))
+        possible = (plan for plan in forced if plan.applies(op) and any(work.wanted))
+        return next(possible, None) or usual(op, work, traced)
 
     patches = {
-        "choose_plan": choose_plan,
         "chunk_rows": lambda *_: blocks.rows,
         "forward_rows": lambda _: blocks.rows,
         "sweep_blocks": lambda work: blocks._replace(
@@ -109,9 +110,8 @@ def planned(chosen, blocks=Blocks(2**20, 2**20)):  # noqa: B008
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(tokens, "MIN_WORK_FOR_SYNC", 0))
-        for module in (decoding, kl_ops, logprobs, loss_ops, scoring, softmax):
-            for name in patches.keys() & vars(module).keys():
-                stack.enter_context(mock.patch.object(module, name, patches[name]))
+        stack.enter_context(mock.patch.object(plans, "choose_plan", choose_plan))
+        stack.enter_context(mock.patch.multiple(memory, **patches))
         yield
 
 
@@ -302,22 +302,22 @@ MIXING = {"gated": GATED, "window": WINDOW, "scan": SCAN}
 
 SMALL = Blocks(70, 64)
 LOSSES = {
-    "loss-keep": LOSS.under(Plan.KEEP),
-    "loss-chunks": LOSS.under(Plan.CHUNKS, Blocks(7, 1024)),
-    "loss-recompute": LOSS.given(skip_ignored=False).under(Plan.RECOMPUTE, SMALL),
-    "loss-two-sweeps": LOSS.under(Plan.RECOMPUTE, Blocks(70, 64, together=False)),
+    "loss-keep": LOSS.under(Keep),
+    "loss-chunks": LOSS.under(Chunked, Blocks(7, 1024)),
+    "loss-recompute": LOSS.given(skip_ignored=False).under(Recompute, SMALL),
+    "loss-two-sweeps": LOSS.under(Recompute, Blocks(70, 64, together=False)),
 }
 # One softmax each. tests/functional/test_loss_options.py has the other combinations of options.
 HEADS = LOSSES | {
     "loss-weighted": WEIGHTED.given(reduction="none", skip_ignored=False),
-    "loss-smooth": SMOOTH.under(Plan.CHUNKS, Blocks(70, 1024)),
+    "loss-smooth": SMOOTH.under(Chunked, Blocks(70, 1024)),
     "logprobs": LOGPROBS,
-    "logprobs-several": SEVERAL.under(Plan.RECOMPUTE, Blocks(70, 128)),
+    "logprobs-several": SEVERAL.under(Recompute, Blocks(70, 128)),
     "softmax": SOFTMAX,
     "log-softmax": LOG_SOFTMAX.under(None, SMALL),
 }
 KLS = {
-    "kl-forward": KL.under(Plan.CHUNKS, Blocks(70, 1024)),
+    "kl-forward": KL.under(Chunked, Blocks(70, 1024)),
     "kl-reverse": KL.given(divergence="reverse", reduction="none").under(None, Blocks(70, 128)),
     "kl-jensen-shannon": KL.given(divergence="jensen-shannon", beta=0.3, skip_ignored=False),
 }

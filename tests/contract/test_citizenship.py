@@ -135,7 +135,7 @@ def test_registered_ops_pass_opcheck(op, route, compiler):
     with op.planning():
         with Calls() as calls:
             run(op.formula(), leaves(op.tensors(route, torch.bfloat16, (5, 16, 70))))
-        expected = 0 if is_native(op) and not route.kernels else 2 + (op is TOPK)
+        expected = 0 if is_native(op) and not route.kernels else 2
         assert len(calls.ours) == expected + (op in (FULL_LSTM, WINDOW))  # and `lengths` or `ids`
         for function, args in calls.ours:
             torch.library.opcheck(function, args)

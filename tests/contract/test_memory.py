@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nlm.bench.timer import peak_bytes
-from nlm.functional.head import plan
+from nlm.functional.head import memory
 from tests.contract.checks import leaves, outputs_of
 from tests.contract.ops import (
     KL,
@@ -100,7 +100,7 @@ def test_loss_without_a_budget_stays_under_the_cap(fallback):
         tensors |= {"input": torch.randn(N, 8).requires_grad_(), "target": torch.arange(N)}
         for reduction in ("mean", "none"):
             assert (
-                working_memory(LOSS.given(reduction=reduction), tensors) <= plan.CPU_CAP + 256 * N
+                working_memory(LOSS.given(reduction=reduction), tensors) <= memory.CPU_CAP + 256 * N
             )
 
 

@@ -7,7 +7,8 @@ from torch.nn.utils import parametrize
 
 import nlm
 from nlm import functional as F
-from nlm.functional.head.plan import Blocks, Plan
+from nlm.functional.head.memory import Blocks
+from nlm.functional.head.plans import Chunked, Recompute
 from nlm.reference import exact
 from nlm.reference.error import relative_error
 from tests.contract.checks import assert_same_bits, check, leaves, run
@@ -94,7 +95,7 @@ def test_compiled_loss_with_a_quarter_ignored(route):
     assert_same_bits(run(compiled, leaves(tensors)), check(LOSS, route, tensors))
 
 
-@pytest.mark.parametrize("plan", [Plan.CHUNKS, Plan.RECOMPUTE], ids=["chunks", "recompute"])
+@pytest.mark.parametrize("plan", [Chunked, Recompute], ids=["chunks", "recompute"])
 def test_loss_error_does_not_grow_with_the_chunk_count(route, plan):
     """Liger 512: N = 8,192, D = 128, V = 32. The interpreter takes fewer tokens, as many chunks."""
     N = 256 if route.kernels and route.device == "cpu" else 8192

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from nlm import functional
-from nlm.functional.head.plan import Plan
+from nlm.functional.head.plans import Keep, Recompute
 from nlm.kernels.head import tiling as head
 from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.recurrent import strategies
@@ -68,7 +68,7 @@ def test_head_tiles(kernels, two_sms, tile, dtype):
     """Forward keeps E for one gradient, and the other's backward does the matmul again."""
     N, D, V = tile.block_m + 3, past_the_pipeline(tile), tile.block_n + 8
     with force(tile):
-        for op in (ops.LOSS.under(Plan.KEEP), ops.LOSS.under(Plan.RECOMPUTE)):
+        for op in (ops.LOSS.under(Keep), ops.LOSS.under(Recompute)):
             check(op, kernels, op.tensors(kernels, dtype, (N, D, V)))
         assert "nlm_dlogits_recompute" in kernels.launched
         # Each token has a word of its own far above the rest.

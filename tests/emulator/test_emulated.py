@@ -32,7 +32,7 @@ def test_every_tile_of_an_h100(triton, part):
 
 
 @pytest.mark.parametrize("triton, arch", [("oldest", "sm_80"), ("installed", "sm_120")])
-def test_a_sample_on_other_chips(triton, arch):
+def test_a_sample_on_other_gpus(triton, arch):
     assert emulate(triton, arch, "cases.py", "-k", SAMPLE) == 3
 
 

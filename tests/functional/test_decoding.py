@@ -175,7 +175,9 @@ def test_a_sample_at_any_stride(route, layout):
 def test_a_sample_without_filters_stores_no_scores(route, monkeypatch, temperature):
     launchers, stores = arguments.launchers(route.kernels), []
     plain = launchers.lse_forward
-    monkeypatch.setattr(launchers, "lse_forward", lambda *args: stores.append(args[2]) or plain(*args))
+    monkeypatch.setattr(
+        launchers, "lse_forward", lambda *args: stores.append(args[2]) or plain(*args)
+    )
     drawn = sample(route, leaves(TOPK.tensors(route)), temperature=temperature, top_p=1.0, min_p=0)
     assert stores == [None] and not drawn.logprobs.requires_grad
     assert route.launched == ["nlm_lse_partials", "nlm_lse_reduce"] * route.kernels

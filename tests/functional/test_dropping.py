@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from nlm.functional.head import arguments, gradients, tokens
-from nlm.functional.head.plan import Wanted, Work
+from nlm.functional.head.memory import Work
+from nlm.functional.head.options import Wanted
 from tests.contract.checks import check, leaves, run
 from tests.contract.ops import OPS, each
 

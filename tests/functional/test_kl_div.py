@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from nlm import functional as F
-from nlm.functional.head.plan import Blocks, Plan
+from nlm.functional.head.memory import Blocks
+from nlm.functional.head.plans import Chunked, Recompute
 from nlm.reference import exact
 from tests.contract.checks import check
 from tests.contract.ops import KL, KLS, each
@@ -42,9 +43,7 @@ def test_kl_with_words_that_one_side_bans(route, divergence, banned):
         assert F.linear_kl_div(**tensors, divergence=other) == torch.inf
 
 
-@pytest.mark.parametrize(
-    "plan", [(Plan.CHUNKS, Blocks(4, 0)), (Plan.RECOMPUTE, Blocks(4, 2112, False))]
-)
+@pytest.mark.parametrize("plan", [(Chunked, Blocks(4, 0)), (Recompute, Blocks(4, 2112, False))])
 def test_kl_over_many_words_without_token_weights(route, plan):
     op = KL.given(reduction="sum").under(*plan)
     tensors = op.tensors(route, torch.bfloat16, (5, 8, 2200))

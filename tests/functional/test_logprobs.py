@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from nlm import functional as F
-from nlm.functional.head.plan import Blocks, Plan, Work
+from nlm.functional.head.memory import Blocks, Work
+from nlm.functional.head.plans import Keep, Recompute
 from tests.contract.checks import assert_same_bits, check, leaves, outputs_of
 from tests.contract.ops import LOGPROBS, SEVERAL, SMOOTH, each, each_dtype
 
@@ -22,8 +23,8 @@ def test_a_tokens_bits_do_not_depend_on_the_batch(op, kernels, dtype):
     whole = outputs_of(op.formula()(**leaves(tensors)))
     for rows, plan in (
         ([6], None),
-        ([69, 2, 3, 40, 0], Plan.KEEP),
-        (range(50, 70), Plan.RECOMPUTE),
+        ([69, 2, 3, 40, 0], Keep),
+        (range(50, 70), Recompute),
     ):
         part = tensors | {name: tensors[name][list(rows)] for name in ("input", "index")}
         with op.under(plan, Blocks(9, 128)).planning():

@@ -10,7 +10,8 @@ import torch
 
 import nlm
 from nlm import functional as F
-from nlm.functional.head.plan import Blocks, Plan
+from nlm.functional.head.memory import Blocks
+from nlm.functional.head.plans import Chunked, Keep, Recompute
 from nlm.reference import exact
 from tests.contract.checks import check, leaves, run
 from tests.contract.ops import LOSS, SMOOTH, WEIGHTED, each, each_dtype
@@ -27,9 +28,9 @@ SUBSETS = [
     subset for size in range(8) for subset in itertools.combinations([*OPTIONS, *TENSORS], size)
 ]
 PLANS = {
-    "keep": (Plan.KEEP,),
-    "chunks": (Plan.CHUNKS, Blocks(4, 1024)),
-    "recompute": (Plan.RECOMPUTE, Blocks(6, 64)),
+    "keep": (Keep,),
+    "chunks": (Chunked, Blocks(4, 1024)),
+    "recompute": (Recompute, Blocks(6, 64)),
 }
 
 
@@ -53,7 +54,7 @@ def test_any_combination(route, plan, third):
 @each({"loss-weighted": WEIGHTED, "loss-smooth": SMOOTH})
 @pytest.mark.parametrize("plan", PLANS)
 def test_options_across_the_fallbacks_tiles(op, fallback, plan):
-    blocks = {"recompute": (Plan.RECOMPUTE, Blocks(6, 2112))}
+    blocks = {"recompute": (Recompute, Blocks(6, 2112))}
     op = op.given(softcap=9.0).under(*blocks.get(plan, PLANS[plan]))
     check(op, fallback, op.tensors(fallback, size=(9, 8, 5000)))
 

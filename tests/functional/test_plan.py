@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 from nlm.bench.cases import GPU_CASES, LOSS
 from nlm.bench.ops import OPS
 from nlm.bench.ops.head_check import options_of
-from nlm.functional.head import arguments, plan
+from nlm.functional.head import arguments, driver, memory, plans
 from nlm.functional.head.arguments import budget_in_bytes
-from nlm.functional.head.plan import Plan, Wanted, Work, choose_plan
+from nlm.functional.head.head_op import OPS as HEAD_OPS
+from nlm.functional.head.memory import Blocks, Work
+from nlm.functional.head.options import Inputs, Options, Wanted
+from nlm.functional.head.plans import Chunked, Keep, Recompute
 from tests.conftest import Route
 from tests.contract import ops
 from tests.contract.checks import check, leaves, run
@@ -28,29 +31,63 @@ def llama(N=4096, budget=None, dtype=torch.bfloat16, wanted=(True, True, False))
     return Work(N, 4096, 128_256, dtype, META, True, Wanted(*wanted), budget)
 
 
+def plan_for(
+    op="cross_entropy", N=4096, D=4096, V=128_256, dtype=torch.bfloat16, wanted="dx dw", **options
+):
+    """By default, for Llama 3's head."""
+    x, weight = (torch.empty(rows, D, dtype=dtype, device=META) for rows in (N, V))
+    options = {"reduction": "mean"} | options | {f"needs_{name}": True for name in wanted.split()}
+    inputs = Inputs(x, weight, weight[:, 0], teacher_x=x, teacher_weight=weight)
+    call = HEAD_OPS[op](inputs, Options(op, kernels=True, **options))
+    return plans.choose_plan(call, call.work, traced=False)
+
+
 @pytest.mark.parametrize(
-    "work, scalar, expected",
+    "call, expected",
     [
-        (llama(wanted=(False, False, False)), True, Plan.EVALUATE),
-        (llama(), True, Plan.KEEP),
-        (llama(), False, Plan.KEEP),
-        (llama(budget=3 * GIB // 2, wanted=(True, True, True)), False, Plan.KEEP),
-        (llama(N=100_000), True, Plan.CHUNKS),
-        (llama(N=100_000), False, Plan.RECOMPUTE),
-        (llama(budget=GIB // 2), True, Plan.RECOMPUTE),
-        (llama(budget=GIB // 2, wanted=(True, False, False)), True, Plan.CHUNKS),
-        (llama(dtype=torch.float16), True, Plan.RECOMPUTE),
+        ({"wanted": ""}, plans.ForwardOnly),
+        ({}, plans.KeepExponentials),
+        ({"reduction": "none"}, plans.KeepExponentials),
+        (
+            {"reduction": "none", "budget": 3 * GIB // 2, "wanted": "dx dw db"},
+            plans.KeepExponentials,
+        ),
+        ({"label_smoothing": 0.1}, plans.KeepLogits),
+        ({"N": 100_000}, Chunked),
+        ({"N": 100_000, "reduction": "none"}, Recompute),
+        ({"budget": GIB // 2}, Recompute),
+        ({"budget": GIB // 2, "wanted": "dx"}, Chunked),
+        ({"dtype": torch.float16}, plans.KeepLogits),
+        ({"dtype": torch.float16, "N": 100_000}, Recompute),
+        ({"op": "logprobs", "k": 1, "reduction": "none"}, plans.KeepLogits),
+        ({"op": "kl_div"}, Chunked),
+        ({"op": "kl_div", "reduction": "none"}, Recompute),
+        ({"op": "softmax"}, plans.FromOutput),
+        ({"op": "topk", "k": 5}, plans.Deferred),
     ],
 )
-def test_the_plan(work, scalar, expected):
-    assert choose_plan(work, scalar, held=0) is expected
+def test_the_plan(kernels, call, expected):
+    assert plan_for(**call) is expected
 
 
 @pytest.mark.parametrize("case", LOSSES.values(), ids=LOSSES)
-def test_benchmark_shapes_keep_their_exponentials_by_default(case):
-    wanted = Wanted(True, not case.frozen, case.bias)
-    work = Work(case.rows, case.features, case.width, torch.bfloat16, META, True, wanted, None)
-    assert choose_plan(work, True, held=0) is Plan.KEEP
+def test_benchmark_shapes_keep_their_exponentials_by_default(kernels, case):
+    wanted = "dx" + " dw" * (not case.frozen) + " db" * case.bias
+    found = plan_for(N=case.rows, D=case.features, V=case.width, wanted=wanted)
+    assert found is plans.KeepExponentials
+
+
+@pytest.mark.parametrize("plan", [Keep, Chunked, Recompute])
+def test_the_loss_can_give_each_rows_logsumexp_and_argmax(route, plan):
+    x, weight, bias, target = leaves(ops.LOSS.tensors(route)).values()
+    options = Options("cross_entropy", 0.5, reduction="mean", skip_ignored=True, return_rows=True)
+    with ops.planned(plan, Blocks(4, 64)):
+        loss, logsumexp, argmax = driver.run(Inputs(x, weight, bias, ids=target), options)
+    logits = torch.nn.functional.linear(x, weight, bias) / 0.5
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits, target))
+    torch.testing.assert_close(logsumexp, logits.logsumexp(1).where(target >= 0, 0))
+    assert torch.equal(argmax, logits.argmax(1).where(target >= 0, 0))
+    assert loss.requires_grad and not logsumexp.requires_grad
 
 
 @pytest.mark.parametrize("name", ["scoring", "llama3-8b-options"])
@@ -69,8 +106,8 @@ def test_benchmark_shapes_keep_their_logs_by_default(kernels, monkeypatch, name,
 
 
 def test_a_fifth_product_only_when_the_sum_of_dx_does_not_fit():
-    assert plan.sweep_blocks(llama(budget=256 * MIB)).together
-    assert not plan.sweep_blocks(llama(budget=64 * MIB)).together
+    assert memory.sweep_blocks(llama(budget=256 * MIB)).together
+    assert not memory.sweep_blocks(llama(budget=64 * MIB)).together
 
 
 @pytest.mark.parametrize("budget", [64 * MIB, 300 * MIB, 3 * GIB, None])
@@ -98,7 +135,7 @@ def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, 
     op = replace(ops.LOSS, function=case.op).given(memory_budget=budget, **options_of(case))
     results = run(op.formula(), tensors)
     working = held["peak"] - sum(result.nbytes for result in results.values())
-    assert 4 * MIB < working <= (budget or plan.GPU_CAP)
+    assert 4 * MIB < working <= (budget or memory.GPU_CAP)
 
 
 @pytest.mark.parametrize(

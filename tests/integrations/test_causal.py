@@ -230,7 +230,7 @@ def test_one_compiled_graph(kind):
     compiled = torch.compile(nlm.convert(ours), backend=backend, fullgraph=True)
     output = compiled(**batch(), use_cache=False)
     assert_close(gradients(ours, output.loss), gradients(plain, plain(**batch()).loss))
-    assert output.logits is None and "nlm.cross_entropy_forward" in graphs[0]
+    assert output.logits is None and "nlm.head_forward" in graphs[0]
     assert f", {ours.config.vocab_size}]" not in graphs[0].replace(
         f"[0, {ours.config.vocab_size}]", ""
     )

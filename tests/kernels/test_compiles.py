@@ -45,7 +45,7 @@ def assert_no_hazards(kernel):
 
 @pytest.mark.parametrize("part, turns", [("head", 2), ("recurrent", 6), ("mixing", 6)])
 @pytest.mark.parametrize("arch", TARGETS)
-def test_every_tile_fits_its_chip(compile_with, request, arch, part, turns):
+def test_every_tile_fits_its_gpu(compile_with, request, arch, part, turns):
     """Without --all-compiles, the GPUs and versions share the tiles out between them."""
     turn = list(TARGETS).index(arch) + ("oldest" in request.node.name) * (turns // 2)
     turns = 1 if request.config.getoption("--all-compiles") else turns

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nlm import functional
-from nlm.functional.head.plan import Plan
+from nlm.functional.head.plans import Recompute
 from nlm.kernels.head import tiling as head
 from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.recurrent import tiling as step
@@ -40,7 +40,7 @@ def few_multiprocessors():
 
 EPILOGUES = {
     "loss": LOSS,
-    "loss-smooth-recompute": SMOOTH.under(Plan.RECOMPUTE),
+    "loss-smooth-recompute": SMOOTH.under(Recompute),
     "log-softmax": LOG_SOFTMAX,
     "topk": TOPK,
 }

@@ -57,11 +57,11 @@ def test_every_option_in_every_regime(op, kernels, strategy):
 
 
 def every_tile():
-    chips = [gpu_of(torch.device("cuda", 0))] if GPU else TARGETS.values()
+    gpus = [gpu_of(torch.device("cuda", 0))] if GPU else TARGETS.values()
     found = {
         (tile.block_m, tile.block_n, tile.splits, tile.persistent): (tile, cell)
         for cell in ("tanh", "lstm")
-        for gpu in chips
+        for gpu in gpus
         for tile in strategies.candidates(gpu, shape(cell, 20, 200))
         if strategy_of(tile) != SINGLE_SM
     }
@@ -141,7 +141,7 @@ def test_teams_that_do_not_fit_together_take_turns(kernels, multiprocessors, lau
     assert kernels.launched.count("nlm_recurrent_forward") == launches
 
 
-@pytest.mark.parametrize("chip", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("gpu", TARGETS.values(), ids=TARGETS)
 def test_no_tile_has_a_program_wait_for_one_that_is_not_resident(gpu):
     for B in (1, 17, 64, 500):
         for H in (1, 30, 128, 200, 768, 1500, 3000, 9000):

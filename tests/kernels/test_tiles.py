@@ -28,7 +28,7 @@ def table(tmp_path, monkeypatch):
     tiles.forget_tables()
 
 
-def test_a_format_1_table_overrides_the_rule_for_its_chip_and_problem_alone(table):
+def test_a_format_1_table_overrides_the_rule_for_its_gpu_and_problem_alone(table):
     table.write_text(FORMAT_1)
     assert tiles.choose(tiling.candidates, H100, PROBLEM) == tiling.SQUARE
     assert tiles.choose(tiling.candidates, H100, PROBLEM._replace(depth=2048)) == tiling.WIDE

@@ -50,6 +50,15 @@ def test_an_exported_program_of_every_op(route):
     assert bool(route.launched) == route.kernels
 
 
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_a_head_that_was_exported_with_its_gradients_on(decomposed):
+    """Its ops also return what backward would need, and the program names those results."""
+    program = torch.export.load(STORED / "head_with_gradients.pt2")
+    program = program.run_decompositions() if decomposed else program
+    stored = load("head_with_gradients.pt")
+    torch.testing.assert_close(list(program.module()(*stored["inputs"])), stored["outputs"])
+
+
 @needs_triton
 def test_every_entry_of_a_tuned_table_is_taken(monkeypatch):
     from nlm.bench.cases import GPU_CASES

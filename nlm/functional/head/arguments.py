@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from nlm.fallback.head import launchers as fallback
-from nlm.functional.backends import takes_kernels
 from nlm.functional.checks import (
     ArgumentError,
     ArgumentTypeError,
@@ -19,12 +18,10 @@ from nlm.functional.checks import (
     check_tensor,
     common_dtype,
 )
+from nlm.functional.head.options import Options
 from nlm.functional.wiring import refuse_transforms, wants_gradient
 
 WAY_OUT = "write that part with torch.nn.functional, as softmax or cross_entropy of linear"
-
-# The temperature, the cap, whether the kernels run, which gradients are wanted, and the budget.
-Settings = tuple[float, float | None, bool, list[bool], int | None]
 
 REDUCTIONS = ("mean", "sum", "none")
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -136,28 +133,12 @@ def operands(
     return x, linear_weight.to(dtype), linear_bias
 
 
-def settings(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    temperature: float,
-    softcap: float | None,
-    memory_budget: int | str | None,
-) -> Settings:
-    """The arguments that follow x, weight and bias in every registered op of the head."""
-    return (
-        positive("temperature", temperature),
-        cap_of(softcap),
-        takes_kernels(x, x.dtype),
-        [wants_gradient(x), wants_gradient(weight), wants_gradient(bias)],
-        budget_in_bytes(memory_budget),
-    )
-
-
-def backward_settings(ctx: Any) -> Settings:
-    """Forward's, but for the backend if activation checkpointing has recomputed on another."""
-    temperature, softcap, _, wanted, budget = ctx.shared
-    return temperature, softcap, ctx.kernels, wanted, budget
+def options_for(
+    op: str, temperature: float, softcap: float | None, memory_budget: int | str | None, **own: Any
+) -> Options:
+    """Check the options that every op has."""
+    temperature, budget = positive("temperature", temperature), budget_in_bytes(memory_budget)
+    return Options(op, temperature, cap_of(softcap), budget, **own)
 
 
 def launchers(kernels: bool) -> ModuleType:

@@ -2,17 +2,19 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from nlm.functional.checks import check_shape
-from nlm.functional.head import arguments, sharded
-from nlm.functional.head.arguments import REDUCTIONS, WAY_OUT, Settings
+from nlm.functional.head import (
+    arguments,
+    driver,
+    loss_op,  # noqa: F401 (it registers the op)
+    sharded,
+)
+from nlm.functional.head.arguments import REDUCTIONS
 from nlm.functional.head.dense_loss import dense_cross_entropy, is_dense
-from nlm.functional.head.logprobs import linear_logprobs
-from nlm.functional.head.loss_ops import cross_entropy_backward, cross_entropy_forward
+from nlm.functional.head.options import Inputs
 from nlm.functional.head.shards import Local, localise
-from nlm.functional.wiring import is_last_backward, save_for_backward, saved_tensors, spread, traced
 
 
 class LossAndStats(NamedTuple):
@@ -60,16 +62,20 @@ def linear_cross_entropy(
     LossAndStats(loss=tensor(4.6052), entropy=tensor(4.6052), accuracy=tensor(0.5000))
     """
     reduction = "mean" if reduction == "elementwise_mean" else reduction  # torch's former name
-    arguments.one_of("reduction", reduction, REDUCTIONS)
-    smoothing = arguments.number("label_smoothing", label_smoothing, 0, 1)
-    z_loss = arguments.number("z_loss", z_loss, 0)
-    if ignore_index is not None:
-        ignore_index = arguments.integer("ignore_index", ignore_index)
+    ignored = -100 if ignore_index is None else arguments.integer("ignore_index", ignore_index)
+    chosen = arguments.options_for(
+        "cross_entropy", temperature, softcap, memory_budget,
+        reduction=arguments.one_of("reduction", reduction, REDUCTIONS), ignore_index=ignored,
+        label_smoothing=arguments.number("label_smoothing", label_smoothing, 0, 1),
+        z_loss=arguments.number("z_loss", z_loss, 0),
+        skip_ignored=bool(skip_ignored), return_stats=bool(return_stats),
+    )  # fmt: skip
     if is_dense(linear_weight, target):
-        results = dense_cross_entropy(
-            input, linear_weight, target, linear_bias, weight, token_weight, reduction,
-            ignore_index, smoothing, z_loss, return_stats, temperature, softcap, memory_budget,
+        given = Inputs(
+            input, linear_weight, linear_bias,
+            ids=target, class_weight=weight, token_weight=token_weight,
         )  # fmt: skip
+        results = dense_cross_entropy(given, chosen, ignore_index)
         return LossAndStats(*results) if return_stats else results[0]
 
     shard, (input, linear_weight, linear_bias, target) = localise(
@@ -77,66 +83,17 @@ def linear_cross_entropy(
     )
     x, w, bias = arguments.operands("linear_cross_entropy", input, linear_weight, linear_bias)
     arguments.check_ids("target", target, x)
-    shape = input.shape[:-1]
+    shape, V = input.shape[:-1], shard.V if shard else w.shape[0]
     check_shape("target", target, shape, "input without its last axis")
-    V = shard.V if shard else w.shape[0]
-    weight = arguments.constant("weight", weight, (V,), "linear_weight", x)
-    token_weight = arguments.constant("token_weight", token_weight, shape, "target", x)
-    ignored = -100 if ignore_index is None else ignore_index
-    if shard is not None:
-        head = Local(shard, x, w, bias, temperature, softcap, memory_budget, skip_ignored)
-        results = sharded.cross_entropy(
-            head, linear_logprobs, linear_cross_entropy, target.reshape(-1), weight, token_weight,
-            reduction, ignored, smoothing, z_loss, return_stats,
-        )  # fmt: skip
+    inputs = Inputs(
+        x, w, bias, ids=target.reshape(-1),
+        class_weight=arguments.constant("weight", weight, (V,), "linear_weight", x),
+        token_weight=arguments.constant("token_weight", token_weight, shape, "target", x),
+    )  # fmt: skip
+    if shard is None:
+        results = driver.run(inputs, chosen)
     else:
-        results = _CrossEntropy.apply(
-            x, w, bias, target.reshape(-1), weight, token_weight,
-            arguments.settings(x, w, bias, temperature, softcap, memory_budget),
-            (smoothing, bool(return_stats), bool(skip_ignored)), reduction, z_loss, ignored,
-        )  # fmt: skip
+        results = sharded.cross_entropy(Local(shard, inputs, chosen))
     if reduction == "none":
         results = [values.view(shape) for values in results]
     return LossAndStats(*results) if return_stats else results[0]
-
-
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        target: Tensor,
-        class_weight: Tensor | None,
-        token_weight: Tensor | None,
-        shared: Settings,
-        own: tuple[float, bool, bool],
-        reduction: str,
-        z_loss: float,
-        ignore_index: int,
-    ) -> tuple[Tensor, ...]:
-        ctx.shared, ctx.own = shared, own
-        found = cross_entropy_forward(
-            x, weight, bias, *shared, *own, reduction, traced(), z_loss, ignore_index,
-            target, class_weight, token_weight,
-        )  # fmt: skip
-        count = 3 if own[1] else 1
-        save_for_backward(ctx, shared[2], x, weight, bias, *found[count:])
-        ctx.mark_non_differentiable(*found[1:count])
-        return tuple(found[:count])
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, *saved = saved_tensors(ctx, "linear_cross_entropy", WAY_OUT, upstream)
-        gradients = cross_entropy_backward(
-            x,
-            weight,
-            bias,
-            *arguments.backward_settings(ctx),
-            *ctx.own,
-            is_last_backward(),
-            upstream,
-            saved,
-        )
-        return *spread(gradients, ctx.shared[3]), *[None] * 8

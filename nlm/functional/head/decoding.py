@@ -1,22 +1,29 @@
 """The likeliest classes, and sampling. Both read the weight once."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nlm.common.gemm import acc_dtype, spans
+from nlm.common.gemm import acc_dtype
 from nlm.fallback.head.decoding import FEW_TOKENS
 from nlm.fallback.head.logits import TILE
-from nlm.functional.checks import ArgumentError, ArgumentTypeError, check_values
-from nlm.functional.head import arguments, sharded_decoding
-from nlm.functional.head.arguments import WAY_OUT, Settings, launchers
-from nlm.functional.head.logprobs import logprobs_backward, logprobs_forward, logprobs_work
-from nlm.functional.head.plan import Needs, Work, check_budget, forward_rows, work_of
+from nlm.functional.checks import (
+    ArgumentError,
+    ArgumentTypeError,
+    check_values,
+)
+from nlm.functional.head import arguments, driver, sharded_decoding
+from nlm.functional.head.head_op import OPS, HeadOp
+from nlm.functional.head.memory import Needs
+from nlm.functional.head.options import Inputs, Options
 from nlm.functional.head.shards import Local, localise
-from nlm.functional.wiring import opaque, save_for_backward, saved_tensors, spread, traced
-from nlm.kernels.head.operands import Head, Randomness, aligned
+from nlm.kernels.head.operands import (
+    Randomness,
+    Rows,
+    aligned,
+)
 
 
 class TopK(NamedTuple):
@@ -50,14 +57,12 @@ def linear_topk(
     shard, (input, linear_weight, linear_bias) = localise(input, linear_weight, linear_bias)
     x, weight, bias = arguments.operands("linear_topk", input, linear_weight, linear_bias)
     k = _count("k", k, 0, shard.V if shard else weight.shape[0])
-    shared = arguments.settings(x, weight, bias, temperature, softcap, memory_budget)
-    if shard is not None:
-        head = Local(shard, x, weight, bias, temperature, softcap, memory_budget)
-        results = sharded_decoding.topk(head, linear_topk, k)
-    elif any(shared[3]):
-        results = _TopK.apply(x, weight, bias, shared, k)
+    inputs = Inputs(x, weight, bias)
+    options = arguments.options_for("topk", temperature, softcap, memory_budget, k=k)
+    if shard is None:
+        results = driver.run(inputs, options)
     else:
-        results = topk_forward(x, weight, bias, *shared, k)
+        results = sharded_decoding.topk(Local(shard, inputs, options))
     return TopK(*(values.view(*input.shape[:-1], k) for values in results))
 
 
@@ -108,20 +113,21 @@ def linear_sample(
         temperatures = arguments.constant("temperature", each, shape, "input's tokens", x)
         temperature = 1.0
     greedy = arguments.number("temperature", temperature, 0) == 0
-    shared = arguments.settings(x, weight, bias, temperature or 1.0, softcap, memory_budget)
+    options = arguments.options_for("sample", temperature or 1.0, softcap, memory_budget)
     if greedy:
         uniform = torch.full((N, 3), -1.0, dtype=acc_dtype(x.dtype), device=x.device)
     elif generator is None:  # the compiler takes no `generator`, not even None
         uniform = torch.rand((N, 3), dtype=acc_dtype(x.dtype), device=x.device)
     else:
         uniform = torch.rand((N, 3), dtype=acc_dtype(x.dtype), device=x.device, generator=generator)
-    filters = (None if top_k == V else top_k, None if top_p == 1 else top_p, min_p or None)
-    filters = (None, None, None) if greedy else filters
-    if shard is not None:
-        randomness = _draws(uniform, temperatures)
-        results = sharded_decoding.sample(shard, x, weight, bias, shared, randomness, *filters)
+    if not greedy:
+        top_k, top_p = None if top_k == V else top_k, None if top_p == 1 else top_p
+        options = options._replace(top_k=top_k, top_p=top_p, min_p=min_p or None)
+    inputs = Inputs(x, weight, bias, uniform=uniform, temperatures=temperatures)
+    if shard is None:
+        results = driver.run(inputs, options)
     else:
-        results = sample_forward(x, weight, bias, *shared, uniform, temperatures, *filters)
+        results = sharded_decoding.sample(Local(shard, inputs, options), _randomness(inputs))
     return Sample(*(values.view(shape) for values in results))
 
 
@@ -141,88 +147,9 @@ def _count(name: str, value: int, least: int, V: int) -> int:
     return value
 
 
-class _TopK(torch.autograd.Function):
-    """Backward logits the chosen classes again, so that a forward that has none pays nothing."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shared: Settings, k: int
-    ) -> tuple[Tensor, ...]:
-        ctx.shared = shared
-        logprobs, indices = topk_forward(x, weight, bias, *shared, k)
-        save_for_backward(ctx, shared[2], x, weight, bias, indices)
-        ctx.mark_non_differentiable(indices)
-        return logprobs, indices
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, indices = saved_tensors(ctx, "linear_topk", WAY_OUT, upstream)
-        head = (x, weight, bias, *arguments.backward_settings(ctx))
-        saved = logprobs_forward(*head, False, traced(), indices, -100)[4:]
-        zeros = upstream.new_zeros(x.shape[0])
-        gradients = logprobs_backward(*head, False, not traced(), [upstream, zeros, zeros], saved)
-        return *spread(gradients, ctx.shared[3]), None, None
-
-
-def _work(head: Head, kernels: bool, budget: int | None, k: int, copies: int) -> Work:
-    """For k chosen classes a token, and that many `copies` of its logits."""
-    subtiles = 0 if kernels else 4 * min(FEW_TOKENS * TILE, len(head.x) * len(head.weight))
-    needs = Needs(per_row=24 * k, partials=5, tiles=5, unstored=copies, fixed=subtiles)
-    return work_of(head, kernels, [False] * 3, budget, needs)
-
-
-def _empty_scores(work: Work, rows: slice) -> Tensor:
-    shape = (rows.stop - rows.start, aligned(work.V))
-    return torch.empty(shape, dtype=acc_dtype(work.dtype), device=work.device)
-
-
-def _joined(chunks: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
-    return list(chunks[0]) if len(chunks) == 1 else list(map(torch.cat, zip(*chunks, strict=True)))
-
-
-def _empty_topk(x: Tensor, *rest: Any) -> list[Tensor]:
-    return [
-        x.new_empty(x.shape[0], rest[-1], dtype=dtype)
-        for dtype in (acc_dtype(x.dtype), torch.int64)
-    ]
-
-
-@opaque(_empty_topk)
-def topk_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    temperature: float,
-    softcap: float | None,
-    kernels: bool,
-    wanted: list[bool],
-    budget: int | None,
-    k: int,
-) -> list[Tensor]:
-    head, run = (
-        Head(x, weight, bias, temperature, softcap, no_budget=budget is None),
-        launchers(kernels),
-    )
-    work = _work(head, kernels, budget, k, copies=1)
-    work = work._replace(needs=work.needs._replace(per_token=16 + 3 * k))  # results, until joined
-    if budget is not None and any(wanted):
-        check_budget(work, logprobs_work(head, kernels, wanted, budget, k))
-
-    def chunk(rows: slice) -> tuple[Tensor, Tensor]:
-        logits = _empty_scores(work, rows)
-        found = run.lse_forward(head.tokens(rows), None, logits)
-        return run.topk(logits[:, : work.V], found, k)
-
-    if not (work.N and k):
-        return _empty_topk(x, k)
-    return _joined([chunk(rows) for rows in spans(work.N, forward_rows(work))])
-
-
-def _empty_sample(x: Tensor, *rest: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape[0], dtype=dtype) for dtype in (torch.int64, acc_dtype(x.dtype))]
-
-
-def _draws(uniform: Tensor, temperatures: Tensor | None) -> Randomness:
+def _randomness(inputs: Inputs) -> Randomness:
+    uniform, temperatures = inputs.uniform, inputs.temperatures
+    assert uniform is not None
     if temperatures is None:
         return Randomness(uniform, None)
     temperatures = temperatures.to(uniform.dtype)
@@ -232,42 +159,81 @@ def _draws(uniform: Tensor, temperatures: Tensor | None) -> Randomness:
     return Randomness(uniform.masked_fill(greedy[:, None], -1), temperatures.masked_fill(greedy, 1))
 
 
-@opaque(_empty_sample)
-def sample_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    temperature: float,
-    softcap: float | None,
-    kernels: bool,
-    wanted: list[bool],
-    budget: int | None,
-    uniform: Tensor,
-    temperatures: Tensor | None,
-    top_k: int | None,
-    top_p: float | None,
-    min_p: float | None,
-) -> list[Tensor]:
-    """A pure function of `uniform`, so PyTorch's generators serve seeds and CUDA graphs."""
-    head, run = (
-        Head(x, weight, bias, temperature, softcap, no_budget=budget is None),
-        launchers(kernels),
-    )
-    filtered = (top_k, top_p, min_p) != (None, None, None)
-    copies = filtered * (1 if kernels or top_k else 12)  # the fallback sorts
-    work = _work(head, kernels, budget, top_k or 0, copies)
-    uniform, temperatures = _draws(uniform, temperatures)
+class _Decoding(HeadOp):
+    @classmethod
+    def count_results(cls, options: Options) -> int:
+        return 2
 
-    def chunk(rows: slice) -> tuple[Tensor, Tensor]:
-        randomness = Randomness(uniform[rows], None if temperatures is None else temperatures[rows])
-        padded = _empty_scores(work, rows) if filtered else None
-        found = run.lse_forward(head.tokens(rows), randomness, padded)
+    def needs_for(self, k: int, copies: int) -> Needs:
+        """For k chosen classes a token, and that many `copies` of its logits."""
+        N, V = self.head.x.shape[0], self.head.weight.shape[0]
+        subtiles = 0 if self.options.kernels else 4 * min(FEW_TOKENS * TILE, N * V)
+        return Needs(per_row=24 * k, partials=5, tiles=5, unstored=copies, fixed=subtiles)
+
+    def prepare(self) -> None:
+        self.chunks: list[tuple[Tensor, Tensor]] = []
+
+    def results(self) -> list[Tensor]:
+        if len(self.chunks) == 1:
+            return list(self.chunks[0])
+        return list(map(torch.cat, zip(*self.chunks, strict=True))) or self.empty_results()
+
+
+class TopKOp(_Decoding, name="topk"):
+    saved_result = 1
+
+    def needs(self) -> Needs:
+        k = self.options.k
+        return self.needs_for(k, copies=1)._replace(per_token=16 + 3 * k)  # results, until joined
+
+    def forward(self, rows: Rows, store: list[Tensor]) -> None:
+        if self.options.k:
+            head, V = self.head.tokens(rows), self.work.V
+            logits = self.empty(len(head.x), aligned(V))
+            stats = self.launch.lse_forward(head, None, logits)
+            self.chunks.append(self.launch.topk(logits[:, :V], stats, self.options.k))
+
+    def empty_results(self) -> list[Tensor]:
+        shape = (self.work.N, self.options.k)
+        return [self.empty(*shape), self.empty(*shape, dtype=torch.int64)]
+
+    def differentiable_form(self, saved_result: Tensor | None) -> HeadOp:
+        options = self.options._replace(op="logprobs")
+        return OPS[options.op](self.inputs._replace(ids=saved_result), options)
+
+
+class SampleOp(_Decoding, name="sample"):
+    """A pure function of `inputs.uniform`, so PyTorch's generators serve seeds and CUDA graphs."""
+
+    @property
+    def filters(self) -> bool:
+        return (self.options.top_k, self.options.top_p, self.options.min_p) != (None, None, None)
+
+    def needs(self) -> Needs:
+        top_k = self.options.top_k
+        copies = self.filters * (1 if self.options.kernels or top_k else 12)  # the fallback sorts
+        return self.needs_for(top_k or 0, copies)
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.randomness = _randomness(self.inputs)
+
+    def forward(self, rows: Rows, store: list[Tensor]) -> None:
+        head, randomness, options = (
+            self.head.tokens(rows),
+            self.randomness.tokens(rows),
+            self.options,
+        )
+        padded = self.empty(len(head.x), aligned(self.work.V)) if self.filters else None
+        stats = self.launch.lse_forward(head, randomness, padded)
         if padded is not None:
-            logits = padded[:, : work.V]
-            ids = run.topk(logits, found, top_k)[1] if top_k else None
-            run.rejection_sample(logits, found, randomness, ids, top_p, min_p)
-        return found.tokens, found.logprobs
+            logits, ids = padded[:, : self.work.V], None
+            if options.top_k:
+                _, ids = self.launch.topk(logits, stats, options.top_k)
+            self.launch.rejection_sample(
+                logits, stats, randomness, ids, options.top_p, options.min_p
+            )
+        self.chunks.append((stats.tokens, stats.logprobs))
 
-    if not work.N:
-        return _empty_sample(x)
-    return _joined([chunk(rows) for rows in spans(work.N, forward_rows(work))])
+    def empty_results(self) -> list[Tensor]:
+        return [self.empty(self.work.N, dtype=torch.int64), self.empty(self.work.N)]

@@ -20,7 +20,8 @@ from nlm.functional.checks import (
     common_dtype,
 )
 from nlm.functional.head import arguments
-from nlm.functional.head.loss_terms import Shares
+from nlm.functional.head.loss_terms import Reduction
+from nlm.functional.head.options import Inputs, Options
 
 COPIES = 8  # of the logits, at the most, in forward and backward with every option
 
@@ -36,7 +37,7 @@ def _checked(
 ) -> tuple[tuple[int, ...], bool]:
     """Check the tensors. Gives the logits' shape, and whether `target` holds probabilities."""
     common_dtype(("input", "linear_weight", "linear_bias"), (input, linear_weight, linear_bias))
-    check_device("target", check_tensor("target", target), input.device)
+    check_device("target", target, input.device)
     if input.dim() == 0 or linear_weight.dim() < 2 or linear_weight.shape[-1] != input.shape[-1]:
         raise ArgumentError(
             f"linear_weight has shape {tuple(linear_weight.shape)}, and needs (V, ..., D) for an "
@@ -57,32 +58,24 @@ def _checked(
     return shape, target.is_floating_point()
 
 
-def dense_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    linear_bias: Tensor | None,
-    class_weight: Tensor | None,
-    token_weight: Tensor | None,
-    reduction: str,
-    ignore_index: int | None,
-    smoothing: float,
-    z_loss: float,
-    stats: bool,
-    temperature: float,
-    softcap: float | None,
-    memory_budget: int | str | None,
-) -> list[Tensor]:
+def dense_cross_entropy(inputs: Inputs, options: Options, ignore_index: int | None) -> list[Tensor]:
+    """`inputs` are the caller's own, not yet checked."""
+    input, linear_weight, linear_bias = inputs.x, inputs.weight, inputs.bias
+    target, reduction, budget = (
+        check_tensor("target", inputs.ids),
+        options.reduction,
+        options.budget,
+    )
     shape, soft = _checked(input, linear_weight, linear_bias, target)
     V, *positions = linear_weight.shape[:-1]
     tokens = (*input.shape[:-1], *positions)
-    classes = arguments.constant("weight", class_weight, (V,), "linear_weight", input)
-    weights = arguments.constant("token_weight", token_weight, tokens, "the tokens", input)
-    temperature, softcap = arguments.positive("temperature", temperature), arguments.cap_of(softcap)
+    classes = arguments.constant("weight", inputs.class_weight, (V,), "linear_weight", input)
+    weights = arguments.constant("token_weight", inputs.token_weight, tokens, "the tokens", input)
+    temperature, softcap, ignored = options.temperature, options.softcap, options.ignore_index
     if soft and ignore_index is not None:
         raise ArgumentError(f"ignore_index is {ignore_index}, and must be None with probabilities")
     what = "probability targets" if soft else "a linear_weight of more than two axes"
-    budget, dtype = arguments.budget_in_bytes(memory_budget), acc_dtype(input.dtype)
+    dtype = acc_dtype(input.dtype)
     needed = COPIES * dtype.itemsize * math.prod(shape)
     if budget is not None and budget < needed:
         raise ArgumentError(
@@ -101,22 +94,25 @@ def dense_cross_entropy(
     if temperature != 1:
         z = z / temperature
     truth = by_token(target).to(dtype) if soft else target.flatten().long()
-    ignored = -100 if ignore_index is None else ignore_index
     classes = None if classes is None else classes.to(dtype)
     losses = cross_entropy(
-        z, truth, classes, ignore_index=ignored, reduction="none", label_smoothing=smoothing
+        z,
+        truth,
+        classes,
+        ignore_index=ignored,
+        reduction="none",
+        label_smoothing=options.label_smoothing,
     )
 
     counted = torch.ones_like(losses, dtype=torch.bool) if soft else truth != ignored
     weights = (counted if weights is None else weights.where(counted, 0)).to(dtype)
     # As in PyTorch, class weights enter the mean's divisor only when the targets are ids.
     own = None if soft or classes is None else classes[truth.where(counted, 0)]
-    results = [Shares.of(weights, reduction, own).reduce(losses, reduction)]
-    if z_loss:
-        results[0] += z_loss * Shares.of(weights, reduction).reduce(z.logsumexp(1) ** 2, reduction)
-    if stats:
-        z, each = z.detach(), Shares.of((weights != 0).to(dtype), reduction)
+    results = [Reduction.of(weights, reduction, own)(losses)]
+    if options.z_loss:
+        results[0] += options.z_loss * Reduction.of(weights, reduction)(z.logsumexp(1) ** 2)
+    if options.return_stats:
+        z, reduce = z.detach(), Reduction.of((weights != 0).to(dtype), reduction)
         right = z.argmax(1) == (truth.argmax(1) if soft else truth)
-        entropy = torch.special.entr(z.softmax(1)).sum(1)
-        results += [each.reduce(entropy, reduction), each.reduce(right, reduction)]
+        results += [reduce(torch.special.entr(z.softmax(1)).sum(1)), reduce(right)]
     return [values.view(tokens) for values in results] if reduction == "none" else results

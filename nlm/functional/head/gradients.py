@@ -1,134 +1,116 @@
 """dX = diag(r) (G W), dW = Gᵀ (diag(r) X) and db = Gᵀ r, from blocks of G.
 
-Every plan and every head function ends here. They differ only in where a block of G comes from.
+diag(r) G is the gradient of X Wᵀ + b. Every plan ends here, and says only where a block comes from.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nlm.common.gemm import acc_dtype, gemm, spans
-from nlm.functional.head.arguments import launchers
-from nlm.functional.head.plan import FOLD_ALIGNMENT, Blocks, Work
-from nlm.functional.head.tokens import EVERY_TOKEN, Tokens
+from nlm.functional.head.head_op import HeadOp
+from nlm.functional.head.memory import FOLD_ALIGNMENT, Blocks, Work
+from nlm.functional.head.tokens import Tokens
 from nlm.functional.wiring import spread
-from nlm.kernels.head.operands import Head, Rows, aligned
+from nlm.kernels.head.operands import ROW_ALIGNMENT, Rows, aligned
 
-# Given spans of tokens and of classes, returns G (its rows may be padded) and r.
+# Given a span of the counted tokens and one of classes, it gives G, whose rows may be padded, and
+# r.
 Source = Callable[[slice, slice], tuple[Tensor, Tensor]]
 
 
-def empty_gradients(head: Head, wanted: list[bool]) -> list[Tensor]:
-    tensors = zip((head.x, head.weight, head.bias), wanted, strict=True)
-    return [
-        torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        for tensor, want in tensors
-        if want and tensor is not None
-    ]
+def empty_gradients(op: HeadOp) -> list[Tensor]:
+    operands = zip((op.head.x, op.head.weight, op.head.bias), op.work.wanted, strict=True)
+    return [op.empty(*t.shape, dtype=t.dtype) for t, want in operands if want and t is not None]
 
 
-def gradients_like(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
-    """The results of a backward op, whose operands are followed by `arguments.Settings`."""
-    return empty_gradients(Head(x, weight, bias, *rest[:2]), rest[3])
-
-
-def held_bytes(head: Head, wanted: list[bool], traced: bool) -> int:
-    """A compiled backward may not scale saved gradients in place, so it holds them twice."""
-    tensors = zip((head.x, head.weight, head.bias), wanted, strict=True)
-    return sum(t.numel() * t.itemsize for t, want in tensors if traced and want and t is not None)
+def empty_store(work: Work, rows: int, values: Tensor | None = None) -> list[Tensor]:
+    """Room for the exponentials of `rows` tokens, or their `StoredLogits`. It may reuse
+    `values`."""
+    width, logits = aligned(work.V), work.needs.stores_logits
+    dtype = work.logit_dtype if logits else work.block_dtype
+    if values is None:
+        values = torch.empty((rows, width), dtype=dtype, device=work.device)
+    if not logits:
+        return [values]
+    shape = (rows, width // ROW_ALIGNMENT)
+    return [values.view(dtype), torch.empty(shape, dtype=acc_dtype(dtype), device=work.device)]
 
 
 def scale_gradients(
-    units: list[Tensor], upstream: Tensor, kernels: bool, inplace: bool
+    op: HeadOp, units: list[Tensor], upstream: Tensor, inplace: bool
 ) -> list[Tensor]:
-    """The backward of Plan.CHUNKS, whose forward took the gradients for an upstream of 1."""
-    gradients = units
-    if not inplace:
-        gradients = [torch.empty(u.shape, dtype=u.dtype, device=u.device) for u in units]
+    """From the gradients for an upstream of 1."""
+    gradients = units if inplace else empty_gradients(op)
     for unit, gradient in zip(units, gradients, strict=True):
         matrix = torch.atleast_2d(unit)
-        scale = upstream.expand(len(matrix))
-        launchers(kernels).scale_rows(matrix, scale, torch.atleast_2d(gradient))
+        op.launch.scale_rows(matrix, upstream.expand(len(matrix)), torch.atleast_2d(gradient))
     return gradients
 
 
-def block_maker(
-    work: Work, blocks: Blocks, dtype: torch.dtype | None = None
-) -> Callable[[slice, slice], Tensor]:
+class Scratch:
     """Hands out one buffer again and again, as a contiguous block with padded rows."""
-    size = blocks.rows * aligned(blocks.columns)
-    buffer = torch.empty(size, dtype=dtype or work.block_dtype, device=work.device)
 
-    def block(rows: slice, columns: slice) -> Tensor:
-        height, width = rows.stop - rows.start, aligned(columns.stop - columns.start)
-        return buffer[: height * width].view(height, width)
+    def __init__(self, work: Work, dtype: torch.dtype | None = None) -> None:
+        self.dtype, self.device = dtype or work.block_dtype, work.device
+        self.buffer: Tensor | None = None
 
-    return block
+    def __call__(self, span: slice, columns: slice) -> Tensor:
+        height, width = span.stop - span.start, aligned(columns.stop - columns.start)
+        if self.buffer is None:  # the first block is the largest
+            self.buffer = torch.empty(height * width, dtype=self.dtype, device=self.device)
+        return self.buffer[: height * width].view(height, width)
 
 
-def take_gradients(
-    head: Head, work: Work, blocks: Blocks, source: Source, tokens: Tokens = EVERY_TOKEN
-) -> list[Tensor]:
-    """The wanted ones of dX, dW and db. Spans of tokens count among those in `tokens`."""
-    gradients = empty_gradients(head, list(work.wanted))
+def take_gradients(op: HeadOp, tokens: Tokens, blocks: Blocks, source: Source) -> list[Tensor]:
+    """The wanted ones of dX, dW and db."""
+    gradients, work = empty_gradients(op), tokens.narrow(op.work)
     if work.N == 0 or work.V == 0:
         return [gradient.zero_() for gradient in gradients]
     dx, dw, db = spread(gradients, list(work.wanted))
     if dx is not None and tokens.order is not None:
         dx.zero_()
-    chunks, slices = spans(work.N, blocks.rows), spans(work.V, blocks.columns)
-    sweep = functools.partial(_sweep, head, work, tokens, source, slices)
+    slices = spans(work.V, blocks.columns)
+
+    def sweep(chunks: list[slice], dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> None:
+        """Visit the blocks a slice of classes at a time. 16-bit gradients are rounded only once."""
+        dx_sums: dict[int, Tensor] = {}
+        once = len(chunks) == 1
+        pairs = [(dw, db)] if work.folds_bias(not once) else [(dw, None), (None, db)]
+        for columns in slices:
+            sums = [_WeightSum(op, _cut(w, columns), _cut(b, columns), once) for w, b in pairs]
+            for span in chunks:
+                g, r = source(span, columns)
+                rows, parts = tokens.at(span), _aligned_parts(g, columns.stop - columns.start)
+                for each in sums:
+                    each.add(g, parts, rows, r, accumulate=span is not chunks[0])
+                if dx is None:
+                    continue
+                if columns is slices[0]:
+                    dx_sums[span.start] = _accumulator_for(dx[rows])
+                for part in parts:
+                    begun, weight = columns.start + part.start > 0, op.head.weight[columns][part]
+                    gemm(g[:, part], weight, dx_sums[span.start], begun, op.head.no_budget)
+                if columns is slices[-1]:
+                    _finish_rows(op, dx_sums.pop(span.start), r, dx, rows)
+            for each in sums:
+                each.finish()
+
+    chunks = spans(work.N, blocks.rows)
     if blocks.together:
         sweep(chunks, dx, dw, db)
     else:
         if dw is not None or db is not None:
             sweep(chunks, None, dw, db)
-        for rows in chunks if dx is not None else ():
-            sweep([rows], dx, None, None)
+        for span in chunks if dx is not None else ():
+            sweep([span], dx, None, None)
     return gradients
 
 
-def _sweep(
-    head: Head,
-    work: Work,
-    tokens: Tokens,
-    source: Source,
-    slices: list[slice],
-    chunks: list[slice],
-    dx: Tensor | None,
-    dw: Tensor | None,
-    db: Tensor | None,
-) -> None:
-    """Visit the blocks a slice of classes at a time. Narrow gradients are rounded only once."""
-    dx_sums: dict[int, Tensor] = {}
-    once = len(chunks) == 1
-    pairs = [(dw, db)] if work.folds_bias(not once) else [(dw, None), (None, db)]
-    for columns in slices:
-        words = [_WordSums(work, _cut(w, columns), _cut(b, columns), once) for w, b in pairs]
-        for span in chunks:
-            g, r = source(span, columns)
-            rows, parts = tokens.at(span), _aligned_parts(g, columns.stop - columns.start)
-            for sums in words:
-                sums.add(g, parts, head.x, rows, r, accumulate=span is not chunks[0])
-            if dx is not None:
-                if columns is slices[0]:
-                    dx_sums[span.start] = _sum_for(dx[rows])
-                for part in parts:
-                    begun = columns.start + part.start > 0
-                    weight = head.weight[columns][part]
-                    gemm(g[:, part], weight, dx_sums[span.start], begun, work.budget is None)
-                if columns is slices[-1]:
-                    _finish_rows(work, dx_sums.pop(span.start), r, dx, rows)
-        for sums in words:
-            sums.finish()
-
-
-def _finish_rows(work: Work, total: Tensor, r: Tensor, dx: Tensor, rows: Rows) -> None:
+def _finish_rows(op: HeadOp, total: Tensor, r: Tensor, dx: Tensor, rows: Rows) -> None:
     out = total if total.dtype == dx.dtype else dx[rows]
-    launchers(work.kernels).scale_rows(total, r, out)
+    op.launch.scale_rows(total, r, out)
     if isinstance(rows, Tensor):  # so `out` is a copy
         dx.index_copy_(0, rows, out)
 
@@ -137,46 +119,43 @@ def _cut(gradient: Tensor | None, columns: slice) -> Tensor | None:
     return None if gradient is None else gradient[columns]
 
 
-def _sum_for(gradient: Tensor) -> Tensor:
+def _accumulator_for(gradient: Tensor) -> Tensor:
     dtype = acc_dtype(gradient.dtype)
     if gradient.dtype == dtype:
         return gradient
     return torch.empty(gradient.shape, dtype=dtype, device=gradient.device)
 
 
-def _aligned_parts(g: Tensor, words: int) -> list[slice]:
+def _aligned_parts(g: Tensor, classes: int) -> list[slice]:
     """Split off the last few classes of a vocabulary such as 50,257.
 
     cuBLAS documents its best 16-bit speed only for sizes that are multiples of 8.
     """
-    return spans(words, max(words // 8 * 8, 8) if g.itemsize == 2 else words)
+    return spans(classes, max(classes // 8 * 8, 8) if g.itemsize == 2 else classes)
 
 
-class _WordSums:
+class _WeightSum:
     """dW and db for one slice of classes, summed over chunks of tokens.
 
     With 16-bit operands, db is the matmul's result for one more column of diag(r) X, which is r.
     """
 
-    def __init__(self, work: Work, dw: Tensor | None, db: Tensor | None, once: bool) -> None:
-        self.work, self.dw, self.db = work, dw, db
-        self.features = 0 if dw is None else work.D
-        self.folded = work.narrow and db is not None
+    def __init__(self, op: HeadOp, dw: Tensor | None, db: Tensor | None, once: bool) -> None:
+        self.op, self.dw, self.db = op, dw, db
+        self.features = 0 if dw is None else op.work.D
+        self.folded = op.work.is_16bit and db is not None
         self.total = dw
         if self.folded and db is not None:
-            shape = (len(db), aligned(self.features + 1, FOLD_ALIGNMENT))
-            self.total = torch.empty(shape, dtype=torch.float32, device=work.device)
+            self.total = op.empty(len(db), aligned(self.features + 1, FOLD_ALIGNMENT))
         elif dw is not None and not once:
-            self.total = _sum_for(dw)
+            self.total = _accumulator_for(dw)
 
-    def add(
-        self, g: Tensor, parts: list[slice], x: Tensor, rows: Rows, r: Tensor, accumulate: bool
-    ) -> None:
+    def add(self, g: Tensor, parts: list[slice], rows: Rows, r: Tensor, accumulate: bool) -> None:
         if self.total is not None:
-            scaled = torch.empty((len(g), self.total.shape[1]), dtype=g.dtype, device=g.device)
-            launchers(self.work.kernels).scale_rows(x[:, : self.features][rows], r, scaled)
+            head, scaled = self.op.head, self.op.empty(len(g), self.total.shape[1], dtype=g.dtype)
+            self.op.launch.scale_rows(head.x[:, : self.features][rows], r, scaled)
             for part in parts:
-                gemm(g[:, part].T, scaled, self.total[part], accumulate, self.work.budget is None)
+                gemm(g[:, part].T, scaled, self.total[part], accumulate, head.no_budget)
         if self.db is not None and not self.folded:
             self.db.addmv_(g[:, : len(self.db)].T, r.contiguous(), beta=int(accumulate))
 

@@ -1,18 +1,29 @@
 """Divergences between a student's and a teacher's heads, for distillation."""
 
-from typing import Any
+import functools
 
 import torch
 from torch import Tensor
 
-from nlm.common.gemm import acc_dtype
+from nlm.common.gemm import UPCAST_BYTES, acc_dtype
+from nlm.fallback.head.decoding import FEW_TOKENS
+from nlm.fallback.head.logits import TILE
 from nlm.functional.checks import ArgumentError, ArgumentTypeError, check_device, check_shape
-from nlm.functional.head import arguments
-from nlm.functional.head.arguments import REDUCTIONS, WAY_OUT, Settings
-from nlm.functional.head.kl_ops import kl_div_backward, kl_div_forward
-from nlm.functional.wiring import is_last_backward, save_for_backward, saved_tensors, spread, traced
+from nlm.functional.head import arguments, driver
+from nlm.functional.head.arguments import REDUCTIONS
+from nlm.functional.head.gradients import Scratch
+from nlm.functional.head.head_op import BlockGradient, HeadOp
+from nlm.functional.head.loss_terms import Reduction
+from nlm.functional.head.memory import Needs
+from nlm.functional.head.options import Inputs
+from nlm.kernels.head.operands import (
+    Head,
+    KLOperand,
+    Rows,
+    StoredLogits,
+)
 
-MIXES = {"forward": 0.0, "reverse": 1.0, "jensen-shannon": 0.5}
+BETAS = {"forward": 0.0, "reverse": 1.0, "jensen-shannon": 0.5}
 
 
 def linear_kl_div(
@@ -61,51 +72,119 @@ def linear_kl_div(
         raise ArgumentTypeError(
             f"{names[0]} has dtype {teacher[0].dtype}, and needs {x.dtype} like input"
         )
-    mix = MIXES[arguments.one_of("divergence", divergence, tuple(MIXES))]
+    teachers_share = BETAS[arguments.one_of("divergence", divergence, tuple(BETAS))]
     if beta is not None:
-        mix = arguments.number("beta", beta, 0, 1)
-        if divergence != "jensen-shannon" or mix in (0, 1):
+        teachers_share = arguments.number("beta", beta, 0, 1)
+        if divergence != "jensen-shannon" or teachers_share in (0, 1):
             raise ArgumentError(
                 f'beta is {beta}, and must be between 0 and 1, with divergence="jensen-shannon"'
             )
-    result = _Divergence.apply(
-        x, weight, bias, *(None if tensor is None else tensor.detach() for tensor in teacher),
-        arguments.constant("token_weight", token_weight, shape, "input's tokens", x),
-        arguments.settings(x, weight, bias, temperature, softcap, memory_budget),
-        (arguments.cap_of(teacher_softcap, "teacher_softcap"), mix, bool(skip_ignored)),
-        arguments.one_of("reduction", reduction, REDUCTIONS),
+    teacher_x, teacher_w, teacher_b = (None if t is None else t.detach() for t in teacher)
+    inputs = Inputs(
+        x, weight, bias, teacher_x, teacher_w, teacher_b,
+        token_weight=arguments.constant("token_weight", token_weight, shape, "input's tokens", x),
     )  # fmt: skip
+    options = arguments.options_for(
+        "kl_div", temperature, softcap, memory_budget, beta=teachers_share,
+        teacher_softcap=arguments.cap_of(teacher_softcap, "teacher_softcap"),
+        reduction=arguments.one_of("reduction", reduction, REDUCTIONS),
+        skip_ignored=bool(skip_ignored) and token_weight is not None,
+    )  # fmt: skip
+    [result] = driver.run(inputs, options)
     return result.view(shape) if reduction == "none" else result
 
 
-class _Divergence(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        teacher_x: Tensor,
-        teacher_weight: Tensor,
-        teacher_bias: Tensor | None,
-        token_weight: Tensor | None,
-        shared: Settings,
-        own: tuple[float | None, float, bool],
-        reduction: str,
-    ) -> Tensor:
-        ctx.shared, ctx.own = shared, own
-        teacher = (teacher_x, teacher_weight, teacher_bias)
-        result, *saved = kl_div_forward(
-            x, weight, bias, *shared, *teacher, *own, reduction, traced(), token_weight
-        )
-        save_for_backward(ctx, shared[2], x, weight, bias, *teacher, *saved)
-        return result
+class KLDiv(HeadOp, name="kl_div"):
+    """Both heads' logits are stored in float32, a block at a time: a close student differs from
+    its teacher by less than 16 bits can hold. So there is nothing small to keep for backward."""
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved = saved_tensors(ctx, "linear_kl_div", WAY_OUT, upstream)
-        gradients = kl_div_backward(
-            *saved[:3], *arguments.backward_settings(ctx), *saved[3:6], *ctx.own,
-            is_last_backward(), upstream, list(saved[6:]),
+    @functools.cached_property
+    def teacher(self) -> Head:
+        x, weight = self.inputs.teacher_x, self.inputs.teacher_weight
+        assert x is not None and weight is not None
+        bias, softcap = self.inputs.teacher_bias, self.options.teacher_softcap
+        return self.head._replace(x=x, weight=weight, bias=bias, softcap=softcap)
+
+    @functools.cached_property
+    def scratches(self) -> list[Scratch]:
+        return [Scratch(self.work, acc_dtype(self.work.dtype)) for _ in range(2)]
+
+    def needs(self) -> Needs:
+        x, teacher_x, fixed = self.head.x, self.teacher.x, 0
+        if not self.options.kernels:
+            fixed = min(FEW_TOKENS * TILE, x.shape[0] * self.head.weight.shape[0])
+            fixed += UPCAST_BYTES // 4 * (teacher_x.dtype != x.dtype)
+        return Needs(
+            per_token=24, per_row=teacher_x.shape[1], partials=4, tiles=4, spares=2, unstored=2,
+            fixed=fixed,
         )  # fmt: skip
-        return *spread(gradients, ctx.shared[3]), *[None] * 7
+
+    def prepare(self) -> Tensor:
+        N, token_weight = self.work.N, self.inputs.token_weight
+        self.divergences, self.normalisers = self.empty(N).zero_(), self.empty(5, N).zero_()
+        dtype = self.divergences.dtype
+        weights = self.empty(N).fill_(1) if token_weight is None else token_weight.to(dtype)
+        self.reduce, counted = Reduction.of(weights, self.options.reduction), weights != 0
+        self.scale = (self.reduce.gradient(slice(None)) / self.head.temperature).where(counted, 0)
+        return counted
+
+    def _logits(self, rows: Rows, columns: slice) -> list[KLOperand]:
+        """A block of the student's and the teacher's, with the normalisers of that block."""
+        found = []
+        for head, scratch in zip((self.head, self.teacher), self.scratches, strict=True):
+            part = head.tokens(rows).vocab_slice(columns)
+            padded = scratch(slice(0, len(part.x)), columns)
+            stats = self.launch.lse_forward(part, None, padded)
+            logits = padded[:, : len(part.weight)]
+            found.append(KLOperand(logits, head.logit_scale, stats.shift, stats.log_total))
+        return found
+
+    def _compare(self, rows: Rows) -> tuple[KLOperand, KLOperand, Tensor]:
+        student, teacher = self._logits(rows, slice(0, self.work.V))
+        self.divergences[rows], centres = self.launch.divergences(
+            student, teacher, self.options.beta
+        )
+        return student, teacher, centres
+
+    def forward(self, rows: Rows, store: list[Tensor]) -> None:
+        student, teacher, centres = self._compare(rows)
+        if any(self.work.wanted):
+            numbers = [student.shift, student.log_total, teacher.shift, teacher.log_total, centres]
+            self.normalisers[:, rows] = torch.stack(numbers)
+
+    def results(self) -> list[Tensor]:
+        return [self.reduce(self.divergences)]
+
+    def empty_results(self) -> list[Tensor]:
+        return [self.empty(self.work.N) if self.options.reduction == "none" else self.empty()]
+
+    def state(self) -> list[Tensor]:
+        return [self.normalisers, self.scale]
+
+    def empty_state(self) -> list[Tensor]:
+        return [self.empty(5, self.work.N), self.empty(self.work.N)]
+
+    def _fill(
+        self, student: KLOperand, teacher: KLOperand, centres: Tensor, scale: Tensor, out: Tensor
+    ) -> Tensor:
+        beta, softcap = self.options.beta, self.head.softcap
+        self.launch.divergence_gradient(student, teacher, beta, softcap, centres, scale, out)
+        return (scale != 0).to(scale.dtype)
+
+    def forward_and_dlogits(self, rows: Rows, out: Tensor) -> Tensor:
+        return self._fill(*self._compare(rows), self.scale[rows], out)
+
+    def dlogits(self, state: list[Tensor], upstream: list[Tensor]) -> BlockGradient:
+        (normalisers, unit), [d_result] = state, upstream
+        scale = torch.where(unit == 0, 0, unit * d_result)
+
+        def fill(rows: Rows, columns: slice, stored: StoredLogits | None, out: Tensor) -> Tensor:
+            shift, log_total, teacher_shift, teacher_log_total, centres = (
+                row[rows] for row in normalisers
+            )
+            student, teacher = self._logits(rows, columns)
+            student = student._replace(shift=shift, log_total=log_total)
+            teacher = teacher._replace(shift=teacher_shift, log_total=teacher_log_total)
+            return self._fill(student, teacher, centres, scale[rows], out)
+
+        return fill

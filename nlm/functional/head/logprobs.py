@@ -1,30 +1,27 @@
 """Log-probabilities of chosen classes, with each token's entropy, log-sum-exp and argmax."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nlm.common.gemm import acc_dtype, spans
-from nlm.functional.checks import ArgumentError
-from nlm.functional.head import arguments, sharded
-from nlm.functional.head import tokens as selection
-from nlm.functional.head.arguments import WAY_OUT, Settings, launchers
-from nlm.functional.head.gradients import gradients_like
-from nlm.functional.head.plan import Plan, Work, choose_plan, forward_rows, sweep_blocks, work_of
-from nlm.functional.head.scoring import empty_store, pull_back, score_all, scoring_needs, slope_at
-from nlm.functional.head.shards import Local, localise
-from nlm.functional.wiring import (
-    is_last_backward,
-    opaque,
-    save_for_backward,
-    saved_tensors,
-    spread,
-    traced,
+from nlm.functional.checks import (
+    ArgumentError,
 )
-from nlm.kernels.head.operands import MIN_LOG, DLogits, Epilogue, Head
-
-EXTRAS = Epilogue(store_logits=True, statistics=True)
+from nlm.functional.head import arguments, driver, sharded
+from nlm.functional.head.head_op import BlockGradient
+from nlm.functional.head.memory import Needs
+from nlm.functional.head.options import Inputs, Options
+from nlm.functional.head.shards import Local, localise
+from nlm.functional.head.target_op import TargetOp, slope_at
+from nlm.functional.head.tokens import labels_of
+from nlm.kernels.head.operands import (
+    MIN_LOG,
+    DLogits,
+    Epilogue,
+    Rows,
+)
 
 
 class LogProbs(NamedTuple):
@@ -71,139 +68,101 @@ def linear_logprobs(
             "without its last axis, or that and one more axis of ids"
         )
     K = index.shape[-1] if index.dim() > len(shape) else 1
-    ids, ignored = index.reshape(x.shape[0], K), arguments.integer("ignore_index", ignore_index)
-    if shard is not None:
-        head = Local(shard, x, weight, bias, temperature, softcap, memory_budget, skip_ignored)
-        logprobs, *rest = sharded.logprobs(head, linear_logprobs, ids, ignored)
+    inputs = Inputs(x, weight, bias, ids=index.reshape(x.shape[0], K))
+    options = arguments.options_for(
+        "logprobs", temperature, softcap, memory_budget, k=K, skip_ignored=bool(skip_ignored),
+        ignore_index=arguments.integer("ignore_index", ignore_index),
+    )  # fmt: skip
+    if shard is None:
+        logprobs, *each_token = driver.run(inputs, options)
     else:
-        shared = arguments.settings(x, weight, bias, temperature, softcap, memory_budget)
-        logprobs, *rest = _LogProbs.apply(x, weight, bias, ids, shared, bool(skip_ignored), ignored)
-    return LogProbs(logprobs.view(index.shape), *(values.view(shape) for values in rest))
+        logprobs, *each_token = sharded.logprobs(Local(shard, inputs, options))
+    return LogProbs(logprobs.view(index.shape), *(values.view(shape) for values in each_token))
 
 
-class _LogProbs(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        index: Tensor,
-        shared: Settings,
-        skip: bool,
-        ignore_index: int,
-    ) -> tuple[Tensor, ...]:
-        ctx.shared, ctx.skip = shared, skip
-        found = logprobs_forward(x, weight, bias, *shared, skip, traced(), index, ignore_index)
-        save_for_backward(ctx, shared[2], x, weight, bias, *found[4:])
-        ctx.mark_non_differentiable(found[3])
-        return tuple(found[:4])
+class LogProbsOp(TargetOp, name="logprobs"):
+    differentiable, batch_invariant = 3, True
+    epilogue = Epilogue(store_logits=True, statistics=True)
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, *saved = saved_tensors(ctx, "linear_logprobs", WAY_OUT, *upstream)
-        gradients = logprobs_backward(
-            x,
-            weight,
-            bias,
-            *arguments.backward_settings(ctx),
-            ctx.skip,
-            is_last_backward(),
-            list(upstream[:3]),
-            saved,
-        )
-        return *spread(gradients, ctx.shared[3]), *[None] * 4
+    @classmethod
+    def count_results(cls, options: Options) -> int:
+        return len(LogProbs._fields)
 
+    def needs(self) -> Needs:
+        return self.needs_for(self.options.k, smoothing=False)
 
-def logprobs_work(
-    head: Head, kernels: bool, wanted: list[bool], budget: int | None, K: int
-) -> Work:
-    needs = scoring_needs(head, kernels, EXTRAS, K, smooth=False)
-    return work_of(head, kernels, wanted, budget, needs)
+    def prepare(self) -> Tensor:
+        assert self.inputs.ids is not None
+        ids = self.ids = labels_of("index", self.inputs.ids, self.options.ignore_index, self.work.V)
+        # A token's first id is its target: left out of its sums, it keeps a log-probability near 0.
+        if self.options.k > 1:
+            self.labels = ids.gather(1, (ids >= 0).to(torch.uint8).argmax(1, keepdim=True))[:, 0]
+        else:
+            self.labels = ids[:, 0] if self.options.k else ids.new_full((self.work.N,), -1)
+        self.other_logits, self.counted = self.empty(*ids.shape).zero_(), self.labels >= 0
+        return self.counted
 
+    def forward(self, rows: Rows, store: list[Tensor]) -> None:
+        if self.options.k > 1:
+            head = self.head.tokens(rows)
+            self.other_logits[rows] = self.launch.target_logits(head, self.ids[rows])
+        super().forward(rows, store)
 
-def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
-    temperature, softcap, kernels, wanted, budget, skip, _, index, _ = rest
-    N, K = index.shape
-    work = logprobs_work(Head(x, weight, bias, temperature, softcap), kernels, wanted, budget, K)
-    work = selection.planned(work, selection.EVERY_TOKEN, skip, traced=True)
+    @functools.cached_property
+    def logits(self) -> Tensor:
+        """At the ids."""
+        is_target = self.ids == self.labels[:, None]
+        return torch.where(is_target, self.stats.target_logit[:, None], self.other_logits)
 
-    def empty(*shape: int, dtype: torch.dtype = acc_dtype(x.dtype)) -> Tensor:  # noqa: B008
-        return x.new_empty(shape, dtype=dtype)
+    def _logprobs(self, logits: Tensor, shift: Tensor, log_total: Tensor) -> Tensor:
+        """Elementwise sums and products, whose bits cannot depend on a token's place in a batch."""
+        shifted = (logits - shift[:, None]) * self.head.logit_scale
+        return (shifted - log_total[:, None]).clamp_(max=0)
 
-    results = [empty(N, K), empty(N), empty(N), empty(N, dtype=torch.int64)]
-    plan = choose_plan(work, False, 0)
-    if plan is Plan.EVALUATE:
-        return results
-    saved = [empty(N, dtype=torch.int64), empty(N, K, dtype=torch.int64), empty(N, K), empty(5, N)]
-    return [*results, *saved, *(empty_store(work, N) if plan is Plan.KEEP else [])]
+    def results(self) -> list[Tensor]:
+        stats, last = self.stats, max(self.work.V - 1, 0)
+        assert stats.entropy is not None and stats.argmax is not None
+        logprobs = self._logprobs(self.logits, stats.shift, stats.log_total).where(self.ids >= 0, 0)
+        each_token = (stats.entropy, stats.logsumexp(self.head), stats.argmax.clamp(0, last))
+        return [logprobs, *(values.where(self.counted, 0) for values in each_token)]
 
+    def empty_results(self) -> list[Tensor]:
+        N, empty = self.work.N, self.empty
+        return [empty(N, self.options.k), empty(N), empty(N), empty(N, dtype=torch.int64)]
 
-def _logprobs(head: Head, logits: Tensor, shift: Tensor, log_total: Tensor) -> Tensor:
-    """Sums and products alone, whose bits cannot depend on a token's place in the batch."""
-    return ((logits - shift[:, None]) * head.logit_scale - log_total[:, None]).clamp_(max=0)
+    def state(self) -> list[Tensor]:
+        stats = self.stats
+        assert stats.entropy is not None
+        numbers = [stats.shift, stats.others, stats.total, stats.log_total, stats.entropy]
+        return [self.ids, self.logits, torch.stack(numbers)]
 
+    def empty_state(self) -> list[Tensor]:
+        N, k = self.work.N, self.options.k
+        return [self.empty(N, k, dtype=torch.int64), self.empty(N, k), self.empty(5, N)]
 
-@opaque(_fake_forward)
-def logprobs_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    temperature: float,
-    softcap: float | None,
-    kernels: bool,
-    wanted: list[bool],
-    budget: int | None,
-    skip: bool,
-    traced: bool,
-    index: Tensor,
-    ignore_index: int,
-) -> list[Tensor]:
-    """The four results. Then, for backward: the list of tokens, the ids, their logits, five
-    numbers for each token, and any logs."""
-    head, (N, K) = (
-        Head(x, weight, bias, temperature, softcap, batch_invariant=True, no_budget=budget is None),
-        index.shape,
-    )
-    work = logprobs_work(head, kernels, wanted, budget, K)
-    ids = selection.labels_of("index", index, ignore_index, work.V)
-    named = ids >= 0
-    # A token's first id is left out of its sums, and so keeps a log-probability close to 0.
-    if K > 1:
-        lead = ids.gather(1, named.to(torch.uint8).argmax(1, keepdim=True))[:, 0]
-    else:
-        lead = ids[:, 0] if K else ids.new_full((N,), -1)
-    counted = lead >= 0
-    tokens = selection.select(counted, work, skip)
-    planned = selection.planned(work, tokens, skip, traced)
-    plan = choose_plan(planned, False, 0)
-    if plan is Plan.RECOMPUTE:
-        sweep_blocks(tokens.narrow(work))  # a budget too small for backward is refused now
+    def dlogits(self, state: list[Tensor], upstream: list[Tensor]) -> BlockGradient:
+        """With g, e and l the upstream gradients of the log-probabilities, H and the log-sum-exp,
 
-    logits = x.new_zeros((N, K), dtype=acc_dtype(x.dtype))
-    if K > 1 and work.V:
-        for span in spans(tokens.narrow(work).N, forward_rows(tokens.narrow(work))):
-            rows = tokens.at(span)
-            logits[rows] = launchers(kernels).target_logits(head.tokens(rows), ids[rows])
-    store = empty_store(work, planned.N) if plan is Plan.KEEP else []
-    scored = score_all(head, work, tokens, lead, EXTRAS, store)
-    logits = torch.where(ids == lead[:, None], scored.own[:, None], logits)
+        d / d logit = g at the ids + p (l - Σ g - e (log p + H))
+        """
+        ids, logits, (shift, others, total, log_total, entropy) = state
+        (d_logprobs, d_entropy, d_lse), given = upstream, ids >= 0
+        g = d_logprobs.where(given, 0)
+        active = given.any(1) & ((g != 0).any(1) | (d_entropy != 0) | (d_lse != 0))
+        all_ids, same_id = g.sum(1), _summed_by_id(ids, g)
 
-    assert scored.entropy is not None and scored.argmax is not None
-    each = (scored.entropy, scored.logsumexp(head), scored.argmax.clamp(0, max(work.V - 1, 0)))
-    results = [_logprobs(head, logits, scored.shift, scored.log_total).where(named, 0)]
-    results += [values.where(counted, 0) for values in each]
-    if plan is Plan.EVALUATE:
-        return results
-    packed = [scored.shift, scored.others, scored.total, scored.log_total, scored.entropy]
-    return [
-        *results,
-        selection.save(tokens, work, traced),
-        ids,
-        logits,
-        torch.stack(packed),
-        *store,
-    ]
+        logprobs = self._logprobs(logits, shift, log_total).clamp_(min=MIN_LOG)
+        rate = d_lse[:, None] - (all_ids[:, None] - same_id)
+        rate -= d_entropy[:, None] * (logprobs + entropy[:, None])
+        at_ids = (logprobs.exp() * rate - same_id * logprobs.expm1()) * slope_at(self.head, logits)
+        unit = 1 / (total * self.head.temperature)
+        scale = (d_lse - all_ids - d_entropy * (entropy - log_total)) * unit
+        dlogits = DLogits(
+            active=active.to(scale.dtype), shift=shift, max_exp=others, scale=scale,
+            entropy_scale=-d_entropy * unit, smoothing=None, ids=ids,
+            values=at_ids.where(active[:, None], 0).contiguous(),
+        )  # fmt: skip
+        return self.block_gradient(dlogits)
 
 
 def _summed_by_id(ids: Tensor, values: Tensor) -> Tensor:
@@ -216,44 +175,3 @@ def _summed_by_id(ids: Tensor, values: Tensor) -> Tensor:
         sums[:, step:] += sums[:, :-step].where(ranked[:, step:] == ranked[:, :-step], 0)
         step *= 2
     return sums.gather(1, torch.searchsorted(ranked, ids, right=True) - 1)
-
-
-@opaque(gradients_like)
-def logprobs_backward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    temperature: float,
-    softcap: float | None,
-    kernels: bool,
-    wanted: list[bool],
-    budget: int | None,
-    skip: bool,
-    inplace: bool,
-    upstream: list[Tensor],
-    saved: list[Tensor],
-) -> list[Tensor]:
-    """With g, e and l the upstream gradients of the log-probabilities, H and the log-sum-exp,
-
-    d / d logit = g at the ids + p (l - Σ g - e (log p + H))
-    """
-    order, ids, logits, (shift, others, total, log_total, entropy), *store = saved
-    head = Head(
-        x, weight, bias, temperature, softcap, batch_invariant=True, no_budget=budget is None
-    )
-    work, named = logprobs_work(head, kernels, wanted, budget, ids.shape[1]), ids >= 0
-    g, to_entropy, to_sum = upstream[0].where(named, 0), *upstream[1:]
-    active = named.any(1) & ((g != 0).any(1) | (to_entropy != 0) | (to_sum != 0))
-    all_ids, same_id = g.sum(1), _summed_by_id(ids, g)
-
-    logprobs = _logprobs(head, logits, shift, log_total).clamp_(min=MIN_LOG)
-    rest = to_sum[:, None] - (all_ids[:, None] - same_id)
-    rest -= to_entropy[:, None] * (logprobs + entropy[:, None])
-    values = (logprobs.exp() * rest - same_id * logprobs.expm1()) * slope_at(head, logits)
-    unit = 1 / (total * temperature)
-    scale = (to_sum - all_ids - to_entropy * (entropy - log_total)) * unit
-    dlogits = DLogits(
-        active.to(scale.dtype), shift, others, scale, -to_entropy * unit, None,
-        ids, values.where(active[:, None], 0).contiguous(),
-    )  # fmt: skip
-    return pull_back(head, work, selection.restore(order, work, skip), dlogits, store, inplace)

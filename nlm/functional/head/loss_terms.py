@@ -10,93 +10,92 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nlm.functional.head.scoring import Scored, slope_at
+from nlm.functional.head.options import Options
+from nlm.functional.head.target_op import TokenStats, slope_at
 from nlm.kernels.head.operands import Head, Rows
 
 
-class Shares(NamedTuple):
-    """Each token's part in the result, as `token_weight` and the reduction decide it."""
+class Reduction(NamedTuple):
+    """A weighted "mean", "sum" or "none" of one value for each token."""
 
     weights: Tensor  # (N,), 0 for a token that does not count
+    kind: str
     divisor: Tensor | None  # of a mean
 
     @staticmethod
-    def of(weights: Tensor, reduction: str, classes: Tensor | None = None) -> "Shares":
-        if reduction != "mean":
-            return Shares(weights, None)
-        return Shares(weights, (weights if classes is None else weights * classes).sum())
+    def of(weights: Tensor, kind: str, class_weights: Tensor | None = None) -> "Reduction":
+        if kind != "mean":
+            return Reduction(weights, kind, None)
+        counts = weights if class_weights is None else weights * class_weights
+        return Reduction(weights, kind, counts.sum())
 
-    def at(self, rows: Rows) -> Tensor:
+    def gradient(self, rows: Rows) -> Tensor:
         weights = self.weights[rows]
         return weights if self.divisor is None else weights / self.divisor
 
-    def reduce(self, values: Tensor, reduction: str) -> Tensor:
+    def __call__(self, values: Tensor) -> Tensor:
         values = torch.where(self.weights == 0, 0, values * self.weights)
-        if reduction == "none":
+        if self.kind == "none":
             return values
         return values.sum() if self.divisor is None else values.sum() / self.divisor
 
 
 class Factors(NamedTuple):
-    """What of a `DLogits` is proportional to the upstream gradient, for an upstream of 1."""
+    """The fields of `DLogits` that are proportional to the upstream gradient, for one of 1."""
 
     scale: Tensor
     smoothing: Tensor | None
-    value: Tensor | None  # at the target
+    at_target: Tensor | None
 
 
-class Terms:
+class LossTerms:
     def __init__(
         self,
         head: Head,
         labels: Tensor,
         weights: Tensor,
         class_weight: Tensor | None,
-        smoothing: float,
-        z_loss: float,
-        reduction: str,
+        options: Options,
     ) -> None:
-        self.head, self.smoothing, self.z_loss, self.reduction = head, smoothing, z_loss, reduction
-        self.V = len(head.weight)
-        self.classes = self.smoothing_weight = None
+        self.head, self.V = head, len(head.weight)
+        self.epsilon, self.z_loss = options.label_smoothing, options.z_loss
+        self.target_weight = self.smoothing_weight = None
         if class_weight is not None and self.V:
             class_weight = class_weight.to(weights.dtype).contiguous()
-            self.classes = class_weight[labels.clamp(0, self.V - 1)].where(labels >= 0, 0)
-        if smoothing:
-            self.smoothing_weight = (
-                weights.new_ones(self.V) if class_weight is None else class_weight
-            )
-            self.all_classes = self.smoothing_weight.sum()
-        self.shares = Shares.of(weights, reduction, self.classes)
+            self.target_weight = class_weight[labels.clamp(0, self.V - 1)].where(labels >= 0, 0)
+        if self.epsilon:
+            classes = weights.new_ones(self.V) if class_weight is None else class_weight
+            self.smoothing_weight, self.total_weight = classes, classes.sum()
+        self.reduce = self.reduce_z = Reduction.of(weights, options.reduction, self.target_weight)
         # Class weights do not reach the z-loss, so that scaling them all changes no mean.
-        self.z_shares = self.shares if self.classes is None else Shares.of(weights, reduction)
+        if self.target_weight is not None:
+            self.reduce_z = Reduction.of(weights, options.reduction)
 
-    def loss(self, scored: Scored) -> Tensor:
-        losses = scored.loss if self.classes is None else scored.loss * self.classes
-        if scored.weighted is not None:
-            spread = (self.all_classes * scored.shift - scored.weighted) * self.head.logit_scale
-            spread += self.all_classes * scored.log_total
-            losses = (1 - self.smoothing) * losses + self.smoothing / max(self.V, 1) * spread
-        result = self.shares.reduce(losses, self.reduction)
+    def loss(self, stats: TokenStats) -> Tensor:
+        losses = stats.loss if self.target_weight is None else stats.loss * self.target_weight
+        if stats.weighted_logits is not None:
+            uniform = self.total_weight * stats.shift - stats.weighted_logits
+            uniform = uniform * self.head.logit_scale + self.total_weight * stats.log_total
+            losses = (1 - self.epsilon) * losses + self.epsilon / max(self.V, 1) * uniform
+        result = self.reduce(losses)
         if self.z_loss:
-            squares = scored.logsumexp(self.head).square()
-            result = result + self.z_loss * self.z_shares.reduce(squares, self.reduction)
+            result = result + self.z_loss * self.reduce_z(stats.logsumexp(self.head).square())
         return result
 
-    def factors(self, rows: Rows, scored: Scored, exact_target: bool) -> Factors:
-        """d result / d logit = (hard + soft) p - hard [target] - floor c.
+    def factors(self, rows: Rows, stats: TokenStats, always_at_target: bool) -> Factors:
+        """d result / d logit = (hard + soft) p - hard [target] - smoothing c.
 
-        Without `exact_target`, the value is left out wherever `combine` has already written it.
+        The target's own entry is otherwise left out wherever `combine` has already written it.
         """
-        head, share, dead = self.head, self.shares.at(rows), self.shares.weights[rows] == 0
-        classes: Tensor | float = 1.0 if self.classes is None else self.classes[rows]
-        hard = share if self.classes is None else share * classes
-        soft = smoothing = value = None
-        if self.smoothing:
-            hard, smoothing = hard * (1 - self.smoothing), share * (self.smoothing / max(self.V, 1))
-            soft = smoothing * self.all_classes
+        head, share, ignored = self.head, self.reduce.gradient(rows), self.reduce.weights[rows] == 0
+        own_weight: Tensor | float = 1.0 if self.target_weight is None else self.target_weight[rows]
+        hard = share if self.target_weight is None else share * own_weight
+        soft = smoothing = at_target = None
+        if self.epsilon:
+            hard, smoothing = hard * (1 - self.epsilon), share * (self.epsilon / max(self.V, 1))
+            soft = smoothing * self.total_weight
         if self.z_loss:
-            z = 2 * self.z_loss * self.z_shares.at(rows) * scored.logsumexp(head)
+            z = 2 * self.z_loss * self.reduce_z.gradient(rows) * stats.logsumexp(head)
             soft = z if soft is None else soft + z
 
         rate = hard
@@ -105,16 +104,16 @@ class Terms:
             # bring to 0. This floor is far below the rounding of the sum.
             rate, least = hard + soft, hard * (torch.finfo(hard.dtype).eps / 128)
             rate = torch.where(rate.abs() < least.abs(), least, rate)
-        if exact_target or soft is not None:
-            value = -hard * (scored.others / scored.total)
+        if always_at_target or soft is not None:
+            at_target = -hard * (stats.others / stats.total)
             if soft is not None:
-                value += soft * (-scored.loss).exp()
+                at_target += soft * (-stats.loss).exp()
             if smoothing is not None:
-                value -= smoothing * classes
-            value = (value * slope_at(head, scored.own)).masked_fill_(dead, 0)
-        scale = rate / scored.total
+                at_target -= smoothing * own_weight
+            at_target = (at_target * slope_at(head, stats.target_logit)).masked_fill_(ignored, 0)
+        scale = rate / stats.total
         if head.temperature != 1:
             scale /= head.temperature
         if smoothing is not None:
-            smoothing = (smoothing / head.temperature).masked_fill_(dead, 0)
-        return Factors(scale.masked_fill_(dead, 0), smoothing, value)
+            smoothing = (smoothing / head.temperature).masked_fill_(ignored, 0)
+        return Factors(scale.masked_fill_(ignored, 0), smoothing, at_target)

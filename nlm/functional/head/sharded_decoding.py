@@ -1,16 +1,17 @@
 """Top-k and sampling over a sharded vocabulary."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from nlm import torch_private
 from nlm.common.gemm import acc_dtype, spans
-from nlm.functional.head.arguments import Settings, launchers
-from nlm.functional.head.plan import Needs, forward_rows, work_of
+from nlm.functional.backends import takes_kernels
+from nlm.functional.head import memory
+from nlm.functional.head.arguments import launchers
+from nlm.functional.head.head_op import OPS
+from nlm.functional.head.memory import Needs
+from nlm.functional.head.options import Options
 from nlm.functional.head.shards import Local, Shard, log_shares
 from nlm.kernels.head.operands import MAX_LOGIT_SCALE, Head, Randomness, aligned
 
@@ -18,14 +19,17 @@ PROBES = 16  # thresholds that one exchange tries
 COPIES = 12  # of a shard's logits that sampling holds, at the most
 
 
-def topk(head: Local, local_topk: Callable[..., Any], k: int) -> list[Tensor]:
+def topk(head: Local) -> list[Tensor]:
     """The best k classes are among each shard's best k."""
-    shard, width = head.shard, max(min(k, head.shard.largest), 1)
-    head, absent = head.standing_in()
-    logprobs, ids = local_topk(head.x, head.weight, min(width, len(head.weight)), **head.keywords())
-    logsumexp = head.logit(ids[:, 0]) - logprobs[:, 0] + absent
+    shard, k = head.shard, head.options.k
+    width = max(min(k, shard.largest), 1)
+    head, absent = head.nonempty()
+    logprobs, ids = head.run("topk", k=min(width, len(head.inputs.weight)))
+    log_pumexp = head.logit(ids[:, 0]) - logprobs[:, 0] + absent
     short = (0, width - ids.shape[1])
-    found = shard.gather(torch.cat([pad(logprobs, short, value=-torch.inf), logsumexp[:, None]], 1))
+    found = shard.gather(
+        torch.cat([pad(logprobs, short, value=-torch.inf), log_pumexp[:, None]], 1)
+    )
     every_id = shard.gather(pad(ids + shard.vocab_range.start, short)).transpose(0, 1).flatten(1)
     merged = found[..., :-1] + log_shares(found[..., -1])[..., None]
     # Padding comes after every real class, so a stable sort never prefers it to a banned one.
@@ -50,12 +54,10 @@ def _least_kept(shard: Shard, rising: Tensor, amounts: Tensor, bound: Tensor | f
     return (low + 1).view(torch.float32)
 
 
-def _filtered(
-    shard: Shard, p: Tensor, top_k: int | None, top_p: float | None, min_p: float | None
-) -> Tensor:
+def _filtered(shard: Shard, p: Tensor, options: Options) -> Tensor:
     """`p` is relative to the likeliest class of all. Classes that tie at a filter's edge all
     stay."""
-    least = p.new_zeros(len(p), 1)
+    top_k, top_p, least = options.top_k, options.top_p, p.new_zeros(len(p), 1)
     if top_k is not None or top_p is not None:
         rising = p.sort().values
         if top_k is not None:
@@ -64,7 +66,7 @@ def _filtered(
             kept = rising.where(rising >= least, 0)
             bound = top_p * shard.gather(kept.sum(1, keepdim=True)).sum(0)
             least = torch.maximum(least, _least_kept(shard, rising, kept, bound))
-    return p.where(p >= least.clamp(min=min_p or 0.0), 0)
+    return p.where(p >= least.clamp(min=options.min_p or 0.0), 0)
 
 
 def _draw(mass: Tensor, uniform: Tensor) -> Tensor:
@@ -76,50 +78,42 @@ def _draw(mass: Tensor, uniform: Tensor) -> Tensor:
 
 
 def _sample_rows(
-    shard: Shard, head: Head, kernels: bool, randomness: Randomness, filters: tuple[Any, ...]
+    shard: Shard, head: Head, options: Options, randomness: Randomness
 ) -> tuple[Tensor, Tensor]:
     N, V = len(head.x), len(head.weight)
     padded = head.x.new_empty((N, aligned(max(V, 1))), dtype=acc_dtype(head.x.dtype))
     if V:
-        launchers(kernels).lse_forward(head, None, padded)
+        launchers(options.kernels).lse_forward(head, None, padded)
     logits = padded[:, :V] if V else padded[:, :1].fill_(-torch.inf)
     logit_scale = logits.new_full((N,), head.logit_scale)
     if randomness.temperature is not None:
         logit_scale /= randomness.temperature
     max_logit = shard.gather(logits.amax(1)).amax(0)
-    logs = logits.sub_(max_logit[:, None]).mul_(logit_scale.clamp(max=MAX_LOGIT_SCALE)[:, None])
-    p = logs.exp().float()
+    log_p = logits.sub_(max_logit[:, None]).mul_(logit_scale.clamp(max=MAX_LOGIT_SCALE)[:, None])
+    p = log_p.exp().float()
     greedy = randomness.uniform[:, :1] < 0
-    kept = _filtered(shard, p, *filters).where(~greedy | (logs == 0), 0)
-    word = _draw(kept, randomness.uniform[:, 0])
-    own = [kept.sum(1), logs.exp().sum(1), logs.gather(1, word)[:, 0], randomness.uniform[:, 1]]
+    kept = _filtered(shard, p, options).where(~greedy | (log_p == 0), 0)
+    drawn = _draw(kept, randomness.uniform[:, 0])
+    own = [kept.sum(1), log_p.exp().sum(1), log_p.gather(1, drawn)[:, 0], randomness.uniform[:, 1]]
     mass, total, chosen, uniform = shard.gather(torch.stack(own, 1)).permute(2, 1, 0)
     # Rank 0's number chooses the shard, so that ranks agree whatever their seeds.
     rank = _draw(mass, uniform[:, 0])
-    tokens = shard.gather(word[:, 0] + shard.vocab_range.start).T.gather(1, rank)[:, 0]
+    tokens = shard.gather(drawn[:, 0] + shard.vocab_range.start).T.gather(1, rank)[:, 0]
     logprobs = chosen.gather(1, rank)[:, 0] - total.sum(1).log()
     return tokens.masked_fill(logprobs.isnan(), -1), logprobs
 
 
 @torch_private.disable_compiler
-def sample(
-    shard: Shard,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    settings: Settings,
-    randomness: Randomness,
-    *filters: Any,
-) -> list[Tensor]:
+def sample(local: Local, randomness: Randomness) -> list[Tensor]:
     """Each rank draws from its own classes, and a shard is then drawn by its mass."""
-    temperature, softcap, kernels, _, budget = settings
-    head = Head(x, weight, bias, temperature, softcap)
-    work = work_of(head, kernels, [False] * 3, budget, Needs(partials=5, tiles=5, unstored=COPIES))
-    chunks = []
+    shard, x, chunks = local.shard, local.inputs.x, []
+    options = local.options._replace(kernels=takes_kernels(x, x.dtype))
+    head = Head(x, local.inputs.weight, local.inputs.bias, options.temperature, options.softcap)
+    # Every rank takes the chunks of the largest shard, so that their collectives pair up.
+    needs = Needs(partials=5, tiles=5, unstored=COPIES)
+    work = OPS[options.op](local.inputs, options).work._replace(V=shard.largest, needs=needs)
     with torch.autocast(x.device.type, enabled=False):
-        # Every rank takes the chunks of the largest shard, so that their exchanges pair up.
-        for rows in spans(len(x), forward_rows(work._replace(V=shard.largest))):
-            some = Randomness._make(each if each is None else each[rows] for each in randomness)
-            chunks.append(_sample_rows(shard, head.tokens(rows), kernels, some, filters))
+        for rows in spans(len(x), memory.forward_rows(work)):
+            chunks.append(_sample_rows(shard, head.tokens(rows), options, randomness.tokens(rows)))
     empty = (x.new_empty(0, dtype=torch.int64), x.new_empty(0, dtype=acc_dtype(x.dtype)))
     return [torch.cat(parts) for parts in zip(empty, *chunks, strict=True)]

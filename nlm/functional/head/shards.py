@@ -10,6 +10,8 @@ from torch import Tensor
 
 from nlm.common.gemm import acc_dtype
 from nlm.functional.checks import ArgumentError, check_shape, check_tensor
+from nlm.functional.head import driver
+from nlm.functional.head.options import Inputs, Options
 
 
 def _is_distributed(value: object) -> bool:
@@ -80,45 +82,49 @@ class Local(NamedTuple):
     """One rank's head."""
 
     shard: Shard
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    temperature: float
-    softcap: float | None
-    memory_budget: int | str | None
-    skip_ignored: bool = True
+    inputs: Inputs
+    options: Options
 
-    def keywords(self) -> dict[str, Any]:
-        options = {
-            name: getattr(self, name) for name in ("temperature", "softcap", "memory_budget")
-        }
-        return options | {"linear_bias": self.bias}
+    def run(
+        self, op: str, ids: Tensor | None = None, class_weight: Tensor | None = None, **own: Any
+    ) -> list[Tensor]:
+        """`op` on this rank's classes alone."""
+        inputs, options = self.inputs, self.options
+        return driver.run(
+            Inputs(inputs.x, inputs.weight, inputs.bias, ids=ids, class_weight=class_weight),
+            Options(
+                op, options.temperature, options.softcap, options.budget,
+                skip_ignored=options.skip_ignored, **own,
+            ),
+        )  # fmt: skip
 
-    def standing_in(self) -> tuple["Local", Tensor]:
+    def nonempty(self) -> tuple["Local", Tensor]:
         """A head that has a softmax, and what to add to its logits: -inf if this one has none.
 
-        A shard may be empty, or all its classes banned. Its rank still has to take part in
-        backward.
+        A shard may be empty, or all of it banned. Its rank still has to take part in backward.
         """
-        nothing = self.x.new_full((), -torch.inf, dtype=acc_dtype(self.x.dtype))
-        if len(self.weight) == 0:
-            weight = torch.cat([self.weight, self.weight.new_zeros(1, self.weight.shape[1])])
-            bias = None if self.bias is None else torch.cat([self.bias, self.bias.new_zeros(1)])
-            return self._replace(weight=weight, bias=bias), nothing
-        if self.bias is None or self.softcap is not None:
-            return self, torch.zeros_like(nothing)
-        banned = self.bias.max() == -torch.inf
-        return self._replace(bias=self.bias.masked_fill(banned, 0)), nothing.where(banned, 0)
+        x, weight, bias = self.inputs.x, self.inputs.weight, self.inputs.bias
+        offset = x.new_full((), -torch.inf, dtype=acc_dtype(x.dtype))
+        if len(weight) == 0:
+            weight = torch.cat([weight, weight.new_zeros(1, weight.shape[1])])
+            bias = None if bias is None else torch.cat([bias, bias.new_zeros(1)])
+        elif bias is None or self.options.softcap is not None:
+            offset = torch.zeros_like(offset)
+        else:
+            banned = bias.max() == -torch.inf
+            bias, offset = bias.masked_fill(banned, 0), offset.where(banned, 0)
+        return Local(self.shard, Inputs(x, weight, bias), self.options), offset
 
-    def logit(self, words: Tensor) -> Tensor:
-        """Of one local class for each token."""
-        dtype = acc_dtype(self.x.dtype)
-        z = (self.x.to(dtype) * self.weight[words].to(dtype)).sum(1)
-        if self.bias is not None:
-            z = z + self.bias[words]
-        if self.softcap is not None:
-            z = self.softcap * torch.tanh(z / self.softcap)
-        return z / self.temperature
+    def logit(self, ids: Tensor) -> Tensor:
+        """Scaled, and of one local class for each token."""
+        inputs, softcap = self.inputs, self.options.softcap
+        dtype = acc_dtype(inputs.x.dtype)
+        z = (inputs.x.to(dtype) * inputs.weight[ids].to(dtype)).sum(1)
+        if inputs.bias is not None:
+            z = z + inputs.bias[ids]
+        if softcap is not None:
+            z = softcap * torch.tanh(z / softcap)
+        return z / self.options.temperature
 
 
 def log_shares(sums: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nlm import torch_private
 from nlm.functional.checks import check_values
-from nlm.functional.head.plan import Work
+from nlm.functional.head.memory import Work
 from nlm.kernels.head.operands import Rows, aligned
 
 # The N * D * V from which an accelerator waits for the count. It is a model, not measured: an
@@ -30,6 +30,15 @@ class Tokens(NamedTuple):
         if self.order is None:
             return work
         return work._replace(N=len(self.order), dropped=work.N - len(self.order))
+
+    def save(self, work: Work, traced: bool) -> Tensor:
+        """The list as a tensor. A traced op pads it to the batch's length with -1."""
+        if self.order is not None and not traced:
+            return self.order
+        saved = torch.full((work.N if traced else 0,), -1, device=work.device)
+        if self.order is not None:
+            saved[: len(self.order)] = self.order
+        return saved
 
 
 EVERY_TOKEN = Tokens(None)
@@ -68,21 +77,11 @@ def select(counted: Tensor, work: Work, skip: bool) -> Tokens:
     return Tokens(order[:count]) if count < work.N else EVERY_TOKEN
 
 
-def planned(work: Work, tokens: Tokens, skip: bool, traced: bool) -> Work:
+def work_to_plan(work: Work, tokens: Tokens, skip: bool, traced: bool) -> Work:
     """The work that chooses the plan. What a traced op saves may not depend on the targets."""
     if traced:
         return work._replace(dropped=0) if may_drop(work, skip) else work
     return tokens.narrow(work)
-
-
-def save(tokens: Tokens, work: Work, traced: bool) -> Tensor:
-    """The list as a tensor. A traced op pads it to the batch's length with -1."""
-    if tokens.order is not None and not traced:
-        return tokens.order
-    saved = torch.full((work.N if traced else 0,), -1, device=work.device)
-    if tokens.order is not None:
-        saved[: len(tokens.order)] = tokens.order
-    return saved
 
 
 def restore(saved: Tensor, work: Work, skip: bool) -> Tokens:

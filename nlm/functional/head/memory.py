@@ -1,12 +1,11 @@
-"""The fastest way through the N x V logits that stays within a memory budget.
+"""How many bytes a pass over the logits holds, and the largest blocks that fit a budget.
 
 Byte counts are upper bounds on what the launchers and `take_gradients` allocate, and tests hold
-them to measured maxima. Times are a model, in units of one N x D x V matmul.
+them to measured peaks. Times are a model, in units of one N x D x V matmul.
 
 Sizes may be symbolic, and older releases of torch cannot do arithmetic on those and a bool.
 """
 
-import enum
 import functools
 from typing import NamedTuple
 
@@ -15,28 +14,15 @@ import torch
 from nlm.common.gemm import UPCAST_BYTES, acc_dtype, has_native_gemm
 from nlm.common.onednn import SPARE_BYTES
 from nlm.fallback.head.logits import TILE
-from nlm.kernels.head.operands import ROW_ALIGNMENT, Head, aligned
-from nlm.kernels.runtime.events import listeners, tell
+from nlm.functional.head.options import Wanted
+from nlm.kernels.head.operands import ROW_ALIGNMENT, aligned
 
 MIB = 2**20
 GPU_CAP = 5120 * MIB  # and at most a quarter of the device
 CPU_CAP = 256 * MIB
 CPU_BLOCK = 32 * MIB  # a CPU gains nothing from larger blocks, and pays for their fresh pages
 FOLD_ALIGNMENT = 8
-LOG_SLICES = 8  # in which kept logs become gradients when they may not be overwritten
-
-
-class Plan(enum.Enum):
-    EVALUATE = "no gradient: one product"
-    KEEP = "keep the exponentials, or their logs, for backward: three products"
-    CHUNKS = "take the gradients in forward, a chunk of tokens at a time: three products"
-    RECOMPUTE = "recompute the logits in backward, a block at a time: four or five products"
-
-
-class Wanted(NamedTuple):
-    x: bool
-    weight: bool
-    bias: bool
+LOGIT_SLICES = 8  # in which stored logits become gradients, if they must stay
 
 
 class Blocks(NamedTuple):
@@ -46,7 +32,7 @@ class Blocks(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What an op holds beside its blocks of gradients, in values of the dtype of sums."""
+    """What an op holds beside its blocks of gradients, in values of the accumulator dtype."""
 
     per_token: int = 16  # for each token of the batch
     per_row: int = 0  # for each token of a block
@@ -55,7 +41,7 @@ class Needs(NamedTuple):
     spares: int = 0  # for each entry of a block of gradients
     unstored: int = 0  # for each token and class of a pass that makes no gradient
     fixed: int = 0
-    logs: bool = False  # it keeps logs, which take a pass to become gradients
+    stores_logits: bool = False  # in place of exponentials; they take a pass to become gradients
 
 
 class Work(NamedTuple):
@@ -73,11 +59,11 @@ class Work(NamedTuple):
     dropped: int | None = None  # the other tokens, if the N have to be gathered from among them
 
     @property
-    def sum_size(self) -> int:
+    def acc_size(self) -> int:
         return acc_dtype(self.dtype).itemsize
 
     @property
-    def narrow(self) -> bool:
+    def is_16bit(self) -> bool:
         return self.dtype != acc_dtype(self.dtype)
 
     @property
@@ -92,21 +78,22 @@ class Work(NamedTuple):
         return self.dtype if self.kernels or half_gpu else acc_dtype(self.dtype)
 
     @property
-    def balance(self) -> int:
-        """The rows at which a matmul takes as long as adding its result to a wide sum."""
-        return 1024 if self.on_gpu and self.narrow else 128
+    def efficient_rows(self) -> int:
+        """The rows at which a matmul takes as long as adding its result to a float32 sum."""
+        return 1024 if self.on_gpu and self.is_16bit else 128
 
     @property
-    def log_dtype(self) -> torch.dtype:
-        """StoredLogits need precision more than range, so their 16 bits are float16's."""
-        return torch.float16 if self.kernels and self.narrow else acc_dtype(self.dtype)
+    def logit_dtype(self) -> torch.dtype:
+        """Stored logits need precision more than range, so their 16 bits are float16's."""
+        return torch.float16 if self.kernels and self.is_16bit else acc_dtype(self.dtype)
 
     def folds_bias(self, chunks: bool) -> bool:
-        """Whether db shares the matmul of dW, which then needs a wide sum as it does for `chunks`.
+        """Whether db shares the matmul of dW, which then needs a float32 sum as it does for
+        `chunks`.
 
-        With few tokens, reading G again moves fewer bytes than writing and narrowing that sum.
+        With few tokens, reading G again moves fewer bytes than writing and rounding that sum.
         """
-        return chunks or not self.narrow or self.N > 4 * self.D
+        return chunks or not self.is_16bit or self.N > 4 * self.D
 
     def limit(self) -> int:
         if self.budget is not None:
@@ -117,20 +104,20 @@ class Work(NamedTuple):
         return cap + self._token_bytes()
 
     def _token_bytes(self) -> int:
-        return self.needs.per_token * self.sum_size * (self.N + (self.dropped or 0))
+        return self.needs.per_token * self.acc_size * (self.N + (self.dropped or 0))
 
     def fixed_bytes(self) -> int:
         native = self.block_dtype == self.dtype and has_native_gemm(self.dtype, self.device)
-        widening = 0 if native else UPCAST_BYTES
+        upcast = 0 if native else UPCAST_BYTES
         if self.budget is None and self.device.type == "cpu":
-            widening += SPARE_BYTES
-        # A wide bias or its gradient, and a GPU allocator's rounding of each large block.
+            upcast += SPARE_BYTES
+        # A float32 bias or its gradient, and a GPU allocator's rounding of each large block.
         rounding = 8 * MIB if self.on_gpu else 0
-        own = self.sum_size * (2 * self.V + self.needs.fixed)
-        return self._token_bytes() + widening + own + rounding
+        own = self.acc_size * (2 * self.V + self.needs.fixed)
+        return self._token_bytes() + upcast + own + rounding
 
-    def _scoring_row(self, columns: int) -> int:
-        """Bytes for each token while a block of `columns` classes is scored."""
+    def _logit_row(self, columns: int) -> int:
+        """Bytes for each token while it takes the logits of `columns` classes."""
         needs = self.needs
         values = needs.per_row + (0 if self.dropped is None else self.D)
         if self.kernels:
@@ -138,85 +125,53 @@ class Work(NamedTuple):
         else:
             values += 3 * needs.partials * (columns // TILE + 1) + 3 * self.D + 32
             values += needs.tiles * min(columns, TILE)
-        return self.sum_size * values
+        return self.acc_size * values
 
     def forward_row(self) -> int:
-        """Bytes for each token of a chunk that is scored and makes no gradient."""
+        """Bytes for each token of a chunk that makes no gradient."""
         tile = 0 if self.kernels else min(self.V, TILE)
         unstored = self.needs.unstored * aligned(self.V)
-        return self._scoring_row(self.V) + self.sum_size * (tile + unstored)
+        return self._logit_row(self.V) + self.acc_size * (tile + unstored)
 
     def sweep_bytes(self, rows: int, columns: int, slices: bool, chunks: bool) -> int:
-        """The max of a sweep whose blocks are one of several `slices` of classes or `chunks`."""
-        size, block_size = self.sum_size, self.block_dtype.itemsize
+        """The peak of a sweep whose blocks are one of several `slices` of classes or `chunks`."""
+        size, block_size = self.acc_size, self.block_dtype.itemsize
         row = aligned(columns) * (block_size + self.needs.spares * size)
-        row += self._scoring_row(columns)
+        row += self._logit_row(columns)
         total = self.fixed_bytes()
-        if self.wanted.x and (self.narrow or self.dropped is not None):
+        if self.wanted.x and (self.is_16bit or self.dropped is not None):
             total += size * self.D * (self.N if slices else rows)
         if self.wanted.weight or self.wanted.bias:
             features = self.D if self.wanted.weight else 0
             width = aligned(features + int(self.wanted.bias), FOLD_ALIGNMENT)
             row += block_size * width
-            if self.narrow and (chunks or self.wanted.bias):
+            if self.is_16bit and (chunks or self.wanted.bias):
                 total += size * (width if self.folds_bias(chunks) else FOLD_ALIGNMENT) * columns
         return total + rows * row
 
     def kept_bytes(self) -> int:
-        """The max of Plan.KEEP."""
-        slice_bytes = self.N * self.log_slice() * self.block_dtype.itemsize
+        """The peak of a plan that takes every token and class at once."""
+        slice_bytes = self.N * self.logit_slice() * self.block_dtype.itemsize
         return self.sweep_bytes(self.N, self.V, False, False) + (
-            slice_bytes if self.needs.logs else 0
+            slice_bytes if self.needs.stores_logits else 0
         )
 
-    def log_slice(self) -> int:
-        return aligned(self.V // LOG_SLICES + 1)
+    def chunk_bytes(self, rows: int) -> int:
+        return self.sweep_bytes(rows, self.V, slices=False, chunks=True)
 
+    def prefers_chunks(self) -> bool:
+        if self.device.type != "cpu" or self.kernels:
+            return False
+        return 2 * self.efficient_rows < self.N and self.N * self.V * self.acc_size > CPU_BLOCK
 
-def work_of(
-    head: Head, kernels: bool, wanted: list[bool], budget: int | None, needs: Needs
-) -> Work:
-    x, (N, D), V = head.x, head.x.shape, head.weight.shape[0]
-    return Work(N, D, V, x.dtype, x.device, kernels, Wanted(*wanted), budget, needs)
-
-
-def choose_plan(work: Work, scalar: bool, held: int) -> Plan:
-    """The plan for a loss. `held` is what gradients taken in forward cost beyond themselves.
-
-    Each step is one comparison, so symbolic sizes add only a few guards.
-    """
-    plan = _fastest_plan(work, scalar, held)
-    if listeners:
-        tell(plan)
-    return plan
-
-
-def _fastest_plan(work: Work, scalar: bool, held: int) -> Plan:
-    if not any(work.wanted):
-        return Plan.EVALUATE
-    limit = work.limit()
-    keeps = work.kept_bytes() <= limit
-    # float16 has too little range for exponentials, or for gradients without their loss scale.
-    if work.dtype == torch.float16:
-        logs = work.needs.logs and work.log_dtype.itemsize == work.block_dtype.itemsize
-        return Plan.KEEP if logs and keeps else Plan.RECOMPUTE
-    if keeps and not (scalar and _exceeds_cpu_block(work)):
-        return Plan.KEEP
-    if scalar and work.sweep_bytes(work.balance, work.V, False, True) + held <= limit:
-        return Plan.CHUNKS
-    return Plan.KEEP if keeps else Plan.RECOMPUTE
-
-
-def _exceeds_cpu_block(work: Work) -> bool:
-    if work.device.type != "cpu" or work.kernels:
-        return False
-    return 2 * work.balance < work.N and work.N * work.V * work.sum_size > CPU_BLOCK
+    def logit_slice(self) -> int:
+        return aligned(self.V // LOGIT_SLICES + 1)
 
 
 def _even_rows(work: Work, most: int, row_bytes: int) -> int:
     """At most `most` rows, in whole tiles, so that the last chunk is about as long as the rest."""
     if work.device.type == "cpu":
-        most = min(most, max(2 * work.balance, CPU_BLOCK // row_bytes))
+        most = min(most, max(2 * work.efficient_rows, CPU_BLOCK // row_bytes))
     if most >= work.N:
         return max(work.N, 1)
     step = 128 if most >= 128 else 1
@@ -225,7 +180,7 @@ def _even_rows(work: Work, most: int, row_bytes: int) -> int:
 
 
 def forward_rows(work: Work) -> int:
-    """Tokens to logit at a time when nothing is stored."""
+    """Tokens to take at a time when nothing is stored."""
     row = max(work.forward_row(), 1)
     most = (work.limit() - work.fixed_bytes()) // row
     if most < 1:
@@ -234,9 +189,11 @@ def forward_rows(work: Work) -> int:
 
 
 def chunk_rows(work: Work, held: int) -> int:
-    """Tokens in a chunk of Plan.CHUNKS."""
-    base = work.sweep_bytes(0, work.V, False, True)
-    row = work.sweep_bytes(1, work.V, False, True) - base
+    """Tokens in a chunk whose gradients are taken in forward, beside `held` other bytes."""
+    if work.kept_bytes() + held <= work.limit() and not work.prefers_chunks():
+        return max(work.N, 1)
+    base = work.chunk_bytes(0)
+    row = work.chunk_bytes(1) - base
     return _even_rows(work, (work.limit() - held - base) // row, row)
 
 
@@ -275,7 +232,7 @@ def _modelled_time(work: Work, blocks: Blocks) -> float:
     N, D, V = max(work.N, 1), max(work.D, 1), max(work.V, 1)
     chunks, slices = -(-N // blocks.rows), -(-V // blocks.columns)
     # Each further chunk adds to dW again. Each further slice adds to dX and scales X again.
-    sums = work.balance * ((chunks - 1) / N + 1.5 * (slices - 1) / V)
+    sums = work.efficient_rows * ((chunks - 1) / N + 1.5 * (slices - 1) / V)
     # A block's launches take as long as this many multiplications.
     launches = chunks * slices * (3e10 if work.on_gpu else 1e7) / (N * D * V)
     oversize = work.device.type == "cpu" and blocks.rows * blocks.columns * 4 > CPU_BLOCK

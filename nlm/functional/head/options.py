@@ -1,0 +1,68 @@
+"""Everything that a call of the head is given: its tensors, and its other options.
+
+The fields are also the arguments of `torch.ops.nlm.head_forward`, and exported programs store them
+by name. So a new field goes last and has a default, and none is renamed.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Inputs(NamedTuple):
+    x: Tensor  # (N, D)
+    weight: Tensor  # (V, D)
+    bias: Tensor | None = None
+    teacher_x: Tensor | None = None
+    teacher_weight: Tensor | None = None
+    teacher_bias: Tensor | None = None
+    ids: Tensor | None = None  # the loss's (N,) targets, or the (N, k) ids of log-probabilities
+    class_weight: Tensor | None = None
+    token_weight: Tensor | None = None
+    uniform: Tensor | None = None  # (N, 3) random numbers, for sampling
+    temperatures: Tensor | None = None  # (N,), for sampling
+
+    def for_backward(self) -> "Inputs":
+        """Ids and weights are not read again, so the caller may change them after forward."""
+        teacher = (self.teacher_x, self.teacher_weight, self.teacher_bias)
+        return Inputs(self.x, self.weight, self.bias, *teacher)
+
+
+class Options(NamedTuple):
+    op: str = ""  # the name of a `HeadOp`
+    temperature: float = 1.0
+    softcap: float | None = None
+    budget: int | None = None  # bytes
+
+    # `driver.run` sets these.
+    kernels: bool = False
+    needs_dx: bool = False
+    needs_dw: bool = False
+    needs_db: bool = False
+
+    reduction: str = "none"
+    ignore_index: int = -100
+    skip_ignored: bool = False
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    return_stats: bool = False  # the loss also gives its entropy and accuracy
+    return_rows: bool = False  # and last, each row's log-sum-exp and argmax
+    log: bool = False  # of softmax
+    k: int = 0  # ids for each token, given or wanted
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    beta: float = 0.0  # 0 is the forward KL, 1 the reverse, and between them Jensen-Shannon
+    teacher_softcap: float | None = None
+
+    @property
+    def wanted(self) -> "Wanted":
+        return Wanted(self.needs_dx, self.needs_dw, self.needs_db)
+
+
+class Wanted(NamedTuple):
+    """Which gradients are."""
+
+    x: bool
+    weight: bool
+    bias: bool
