@@ -119,7 +119,7 @@ CPU_DEFAULT = [
 ]
 CPU_CASES = [
     *CPU_DEFAULT,
-    replace(_CPU, name="cpu-512", rows=512),
+    *(replace(_CPU, name=f"cpu-{N}", rows=N) for N in (512, 1024, 4096)),
     replace(_CPU, name="cpu-ignored", ignored=0.6),
     replace(_CPU, name="cpu-options", every_option=True),
     replace(_CPU, name="cpu-scoring", op=LOGPROBS, rows=16_384, width=50_257),

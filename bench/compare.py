@@ -6,7 +6,7 @@ from nlm.bench.case import EAGER, Case
 from nlm.bench.measure import ran
 from nlm.bench.pool import NOT_RUN
 from nlm.bench.results_file import Results
-from nlm.bench.standing import SLOWER, noise, row_of, speed, verdict
+from nlm.bench.standing import MARGIN, SLOWER, noise, row_of, speed, verdict
 
 FAILED, SKIPPED = "failed", "not run"
 
@@ -44,7 +44,9 @@ def compare(old: Results, new: Results) -> list[Change]:
             then, now = old.cases[case], new.cases[case]
             before, after = row_of(then), row_of(now)
             untimed = SKIPPED if ran(after) or after.note == NOT_RUN else FAILED
-            times = (before.seconds, after.seconds, noise(before, after))
-            control = speed(row_of(then, EAGER), row_of(now, EAGER))
-            changes.append(Change(case.name, *times, verdict(after, before) or untimed, control))
+            times = (before.seconds, after.seconds, max(noise(before, after), MARGIN - 1))
+            control = speed(row_of(then, EAGER), row_of(now, EAGER), paired=False)
+            changes.append(
+                Change(case.name, *times, verdict(after, before, paired=False) or untimed, control)
+            )
     return changes

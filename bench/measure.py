@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
@@ -12,20 +11,11 @@ from nlm.bench.case import EAGER, OURS, Case, Entrant, is_yardstick
 from nlm.bench.memory import refuse_to_swap
 from nlm.bench.ops import OPS
 from nlm.bench.ops.head import SPREAD
+from nlm.bench.standing import UNCLEAR, Row, best_peer, row_of, verdict
 from nlm.reference.error import allowed_error
 
 PEER_ERROR = 0.2  # a peer may be coarse, and its row shows by how much. Beyond this it is wrong.
 UNTIMED = "ran; interpreter time is not a speed"
-
-
-@dataclass
-class Row:
-    contender: str
-    seconds: float | None = None
-    spread: float | None = None
-    peak_bytes: int | None = None  # beyond the inputs, so with the output and gradients
-    error: float | None = None  # the worst of the output's and the gradients'
-    note: str = ""  # why there is no time
 
 
 def ran(row: Row) -> bool:
@@ -40,7 +30,7 @@ def takes_tf32(case: Case, device: torch.device) -> bool:
 def measure(
     case: Case, contenders: dict[str, Entrant], device: torch.device, seconds: float | None
 ) -> list[Row]:
-    """A row for each contender, timed for about `seconds` in all, or only checked.
+    """A row for each contender, timed for at most about `seconds` in all, or only checked.
 
     One that is missing, fails or is wrong gets a note and no time.
     """
@@ -80,9 +70,16 @@ def measure(
         for name in calls:
             rows[name].note = UNTIMED
     else:
-        for name, timing in timer.time_interleaved(calls, device, seconds).items():
-            rows[name].seconds = timing.seconds / (timer.GRAPH_CALLS if graphed else 1)
-            rows[name].spread = timing.spread
+        calls_in_one = timer.GRAPH_CALLS if graphed else 1
+
+        def note_and_judge(timings: dict[str, timer.Timing]) -> bool:
+            for name, timing in timings.items():
+                rows[name].seconds, rows[name].spread = timing.seconds / calls_in_one, timing.spread
+                rows[name].rounds = [each / calls_in_one for each in timing.rounds]
+            everyone = list(rows.values())
+            return verdict(row_of(everyone), best_peer(everyone)) not in (UNCLEAR, None)
+
+        note_and_judge(timer.time_interleaved(calls, device, seconds, decided=note_and_judge))
     return list(rows.values())
 
 

@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 from nlm.bench.case import DTYPES, FLOOR, Case, is_yardstick
 from nlm.bench.ceilings import Ceilings
-from nlm.bench.measure import Row
 from nlm.bench.ops import OPS
-from nlm.bench.standing import best_peer, row_of, speed
+from nlm.bench.standing import Row, best_peer, row_of, speed
 
-FORMAT = 2  # 1 had no ceilings, no sequences and nothing derived
+FORMAT = 3  # 2 had no rounds; 1 no ceilings, no sequences and nothing derived
 DERIVED = ("speed", "share_of_floor", "tokens_per_second")
 
 LARGEST = 2**80  # of any figure
@@ -65,6 +64,8 @@ def load_results(path: Path) -> Results:
             if not all(getattr(case, size) for size in OPS[case.op].sizes.values()):
                 raise ValueError(f"{case.name!r} has a size of 0")
             results.cases[case] = [_read(Row, row) for row in each["rows"]]
+            if len({len(row.rounds) for row in results.cases[case] if row.rounds}) > 1:
+                raise ValueError(f"the rows of {case.name!r} have different counts of rounds")
             results.floor(case)
         return results
     except OSError as error:
@@ -95,7 +96,9 @@ def _read(kind: type[T], saved: dict[str, Any]) -> T:
     record = kind(**{name: value for name, value in saved.items() if name not in DERIVED})
     for name, hint in typing.get_type_hints(kind).items():
         value = getattr(record, name)
-        if isinstance(value, int | float):
+        if name == "rounds":
+            valid = value is None or all(1 / LARGEST < seconds < LARGEST for seconds in value)
+        elif isinstance(value, int | float):
             valid = 0 <= value < LARGEST and (isinstance(value, hint) or isinstance(0.0, hint))
         else:
             valid = isinstance(value, hint)

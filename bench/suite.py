@@ -11,12 +11,13 @@ from nlm.bench.case import COMPILED, EAGER, OURS, Case, Entrant, is_yardstick
 from nlm.bench.cases import COMPILED_BY_DEFAULT, CPU_CASES, GPU_CASES
 from nlm.bench.ceilings import measure_ceilings
 from nlm.bench.dry_run import Variant
-from nlm.bench.measure import Row, measure
+from nlm.bench.measure import measure
 from nlm.bench.memory import require_room
 from nlm.bench.ops import OPS
 from nlm.bench.pool import NOT_RUN, Outcome
 from nlm.bench.results_file import Results
 from nlm.bench.runner import Runner
+from nlm.bench.standing import Row
 from nlm.system.memory import TooLargeError
 
 QUICK, DEFAULT, FULL = "quick", "default", "full"

@@ -12,7 +12,9 @@ import torch
 Call = Callable[[], object]
 
 SAMPLE_SECONDS = 0.01  # quick calls are repeated until a sample is this long
-FEWEST_ROUNDS, MOST_ROUNDS = 5, 41
+# The rounds after which to ask whether the result is clear. Asking seldom keeps chance from saying
+# so.
+LOOKS = (6, 12, 24, 48, 96, 192)
 GRAPH_CALLS = 20
 
 
@@ -20,6 +22,7 @@ class Timing(NamedTuple):
     seconds: float  # the median
     spread: float  # the interquartile range over the median
     least: float
+    rounds: list[float]
 
 
 def wait_for(device: torch.device) -> None:
@@ -32,8 +35,9 @@ def time_interleaved(
     device: torch.device,
     seconds: float,
     clock: Callable[[], float] = time.perf_counter,
+    decided: Callable[[dict[str, Timing]], bool] = lambda _: False,
 ) -> dict[str, Timing]:
-    """Wall time for one call of each, from rounds that go on for about `seconds`.
+    """Wall time for one call of each, from rounds that go on until `decided`, or about `seconds`.
 
     Taking turns spreads drift in clocks and heat over all. The calls must be warm.
     """
@@ -49,17 +53,21 @@ def time_interleaved(
     end = clock() + seconds
     repeats = {name: math.ceil(SAMPLE_SECONDS / sample(call, 1)) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(MOST_ROUNDS):
-        if turn >= FEWEST_ROUNDS and clock() > end:
+
+    def timings() -> dict[str, Timing]:
+        return {name: _summarise(times) for name, times in samples.items()}
+
+    for turn in range(LOOKS[-1]):
+        if turn >= LOOKS[0] and (clock() > end or (turn in LOOKS and decided(timings()))):
             break
         for name in reversed(calls) if turn % 2 else calls:
             samples[name].append(sample(calls[name], repeats[name]))
-    return {name: _summarise(times) for name, times in samples.items()}
+    return timings()
 
 
 def _summarise(times: list[float]) -> Timing:
     low, median, high = statistics.quantiles(times, method="inclusive")
-    return Timing(median, (high - low) / median, min(times))
+    return Timing(median, (high - low) / median, min(times), [float(f"{t:.4g}") for t in times])
 
 
 def captured(call: Call) -> Call:

@@ -12,10 +12,10 @@ from torch import Tensor
 from nlm.bench.case import EAGER, OURS, Case, Step, Tensors
 from nlm.bench.cases import in_graph, is_launch_bound
 from nlm.bench.dry_run import Variant, events_of
-from nlm.bench.measure import Row, measure, ran
+from nlm.bench.measure import measure, ran
 from nlm.bench.ops import OPS
 from nlm.bench.runner import Runner
-from nlm.bench.standing import FASTER, verdict
+from nlm.bench.standing import FASTER, Row, verdict
 from nlm.kernels.runtime.events import listening
 from nlm.kernels.runtime.gpus import GPUSpec
 from nlm.kernels.runtime.tiles import Choice, Problem, Tile, force, table_as_json

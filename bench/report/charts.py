@@ -3,6 +3,7 @@
 import io
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import matplotlib
@@ -13,7 +14,7 @@ from nlm.bench.case import EAGER, OURS, Case, is_yardstick
 from nlm.bench.ops import OPS
 from nlm.bench.report.text import one_line
 from nlm.bench.results_file import Results
-from nlm.bench.standing import FASTER, LEVEL, SLOWER, best_peer, row_of, speed, verdict
+from nlm.bench.standing import FASTER, LEVEL, SLOWER, UNCLEAR, best_peer, row_of, speed, verdict
 
 # Names stay text: they are neither drawn as outlines nor read as formulas.
 STYLE: Any = {
@@ -25,7 +26,7 @@ STYLE: Any = {
     "axes.spines.right": False,
     "figure.constrained_layout.use": True,
 }
-VERDICTS = {FASTER: "#0072b2", LEVEL: "#8c8c8c", SLOWER: "#d55e00"}
+VERDICTS = {FASTER: "#0072b2", LEVEL: "#8c8c8c", SLOWER: "#d55e00", UNCLEAR: "#cccccc"}
 COLOURS = ("#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f3c8d", "#80ba5a")
 MARKERS = "s^Dv<>PX*"
 WIDTH = 10.5  # inches
@@ -162,5 +163,23 @@ def roofline(results: Results) -> str | None:
         axes.plot([], [], "x", color="#444444", label="the best peer")
         axes.set(xlabel="operations for each byte that must move")
         _logarithmic(axes, "", "FLOP/s")
+        figure.legend(loc="outside right upper", frameon=False)
+        return _svg(figure)
+
+
+def memory_against_tokens(results: Results, base: Case) -> str:
+    """Over the cases that differ from `base` only in their rows."""
+    kin = [case for case in results.cases if replace(case, name=base.name, rows=base.rows) == base]
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((7.5, 3.4))
+        axes = figure.subplots()
+        for name, style in _styles(results).items():
+            peaks = ((case.rows, row_of(results.cases[case], name).peak_bytes) for case in kin)
+            if points := sorted((rows, peak / 2**20) for rows, peak in peaks if peak):
+                axes.plot(*zip(*points, strict=True), label=_label(name), **style)
+        work = f"D={base.features:,}, V={base.width:,}, {base.dtype}"
+        axes.set(title=f"{_label(results.environment['device'])}: {work}", ylim=(0, None))
+        axes.set(xlabel="tokens", ylabel="peak memory, MiB")
+        axes.grid(color="#e6e6e6")
         figure.legend(loc="outside right upper", frameon=False)
         return _svg(figure)

@@ -16,13 +16,13 @@ HEADLINES = {
     "gemma2-2b": "Gemma 2 2B's loss",
     "sample-1-graph": "sampling one token",
     "flashrnn-lstm": "an LSTM of 768 over 1,024 steps",
-    "llama-270m": "a 270M model with 262,144 words, converted",
+    "llama-270m": "a 270M model with a vocabulary of 262,144, converted",
     "scan": "Mamba's scan",
     "lstm-lm": "a training step of an LSTM model",
-    "cpu": "the loss, 2,048 tokens by 32,000 words",
-    "cpu-ignored": "the loss at 32,000 words, 60% of targets ignored",
-    "cpu-distil": "distillation, 2,048 tokens by 32,000 words",
-    "cpu-llama": "a small Llama with 32,000 words, converted",
+    "cpu": "the loss, 2,048 tokens by 32,000 classes",
+    "cpu-ignored": "the loss at 32,000 classes, 60% of targets ignored",
+    "cpu-distil": "distillation, 2,048 tokens by 32,000 classes",
+    "cpu-llama": "a small Llama with a vocabulary of 32,000, converted",
     "cpu-ptb-small-lstm": "a 2-layer LSTM of 200",
     "zaremba-small": "a training step of Zaremba's small LSTM",
 }
@@ -64,6 +64,14 @@ def pages(root: Path = CHECKOUT) -> dict[Path, str]:
     return made
 
 
+def memory_chart(root: Path = CHECKOUT) -> str:
+    from nlm.bench.report.charts import memory_against_tokens
+
+    results = load_results(root / "bench/results/cpu.json")
+    return memory_against_tokens(results, next(c for c in results.cases if c.name == "cpu"))
+
+
 if __name__ == "__main__":
     for path, text in pages().items():
         save_text(path, text)
+    save_text(CHECKOUT / "docs/memory.svg", memory_chart())

@@ -7,7 +7,17 @@ from nlm.bench.compare import Change
 from nlm.bench.ops import OPS
 from nlm.bench.report.text import Cells, duration, figure, heading, literal, markdown
 from nlm.bench.results_file import Results
-from nlm.bench.standing import FASTER, LEVEL, SLOWER, best_peer, row_of, speed, verdict
+from nlm.bench.standing import (
+    FASTER,
+    LEVEL,
+    SLOWER,
+    UNCLEAR,
+    best_peer,
+    ratio_of,
+    row_of,
+    speed,
+    verdict,
+)
 
 
 def mebibytes(size: int | None) -> str:
@@ -21,11 +31,25 @@ def work_in_words(case: Case) -> str:
 
 def standings(results: Results) -> Cells:
     """nlm beside the best peer of each case."""
-    cells = [["Case", "Work", "nlm", "Best peer", "Speed", "nlm is", "Share of floor", "Note"]]
+    cells = [
+        [
+            "Case",
+            "Work",
+            "nlm",
+            "Best peer",
+            "Speed",
+            "Interval",
+            "nlm is",
+            "Share of floor",
+            "Note",
+        ]
+    ]
     for case, rows in results.cases.items():
         ours, peer = row_of(rows), best_peer(rows)
         times = [duration(ours.seconds), peer.contender if peer else ""]
-        standing = [figure(speed(ours, peer), "{:.2f}×"), verdict(ours, peer) or ""]
+        ratio = ratio_of(ours, peer)
+        interval = f"{ratio.low:.2f} to {ratio.high:.2f}" if ratio else ""
+        standing = [figure(speed(ours, peer), "{:.2f}×"), interval, verdict(ours, peer) or ""]
         share = figure(results.derived(case, ours)["share_of_floor"], "{:.0%}")
         cells.append([case.name, work_in_words(case), *times, *standing, share, ours.note])
     return cells
@@ -55,7 +79,7 @@ def changes(found: list[Change]) -> Cells:
 
 def tally(results: Results) -> str:
     counts = Counter(verdict(row_of(rows), best_peer(rows)) for rows in results.cases.values())
-    text = ", ".join(f"{word} in {counts[word]}" for word in (FASTER, LEVEL, SLOWER))
+    text = ", ".join(f"{word} in {counts[word]}" for word in (FASTER, LEVEL, SLOWER, UNCLEAR))
     rest = f", and {counts[None]} without a ratio" * bool(counts[None])
     return f"Against the best peer of each case, nlm is {text}{rest}."
 

@@ -2,8 +2,8 @@
 
 from nlm.bench.case import Case
 from nlm.bench.ceilings import Ceilings
-from nlm.bench.measure import Row
 from nlm.bench.results_file import Results
+from nlm.bench.standing import Row
 
 CASE = Case("small", "linear_cross_entropy", 300, 8, 50, "float32", bias=True, ignored=0.3)
 

@@ -14,11 +14,11 @@ import torch
 from nlm.bench.cases import GPU_CASES
 from nlm.bench.gpu import __main__ as visit
 from nlm.bench.gpu import stages, tests
-from nlm.bench.measure import Row, ran
+from nlm.bench.measure import ran
 from nlm.bench.ops import OPS
 from nlm.bench.pool import NOT_RUN
 from nlm.bench.results_file import load_results
-from nlm.bench.standing import row_of
+from nlm.bench.standing import Row, row_of
 from nlm.kernels.runtime.tiles import load_table
 from nlm.system.files import save_json
 from tests.bench.samples import CASE, results_of

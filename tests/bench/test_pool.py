@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from nlm.bench import suite
-from nlm.bench.measure import Row
 from nlm.bench.pool import NOT_RUN, Outcome, run_jobs
+from nlm.bench.standing import Row
 from tests.bench.faulty import misbehave
 from tests.bench.samples import CASE
 

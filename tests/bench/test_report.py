@@ -7,10 +7,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from nlm.bench.measure import Row
 from nlm.bench.report import manual, tables
 from nlm.bench.report.page import page
 from nlm.bench.results_file import load_results
+from nlm.bench.standing import Row
 from tests.bench.samples import CASE, results_of
 
 FORMAT_1 = """{"format": 1, "environment": {"device": "H100"}, "cases": [{"case": {"name": "a",
@@ -46,13 +46,13 @@ def test_every_format_opens_whole(tmp_path, text):
 @pytest.mark.parametrize(
     "old, new, cause",
     [
-        ('"format": 2', '"format": 3', "has format 3"),
+        ('"format": 2', '"format": 4', "has format 4"),
         ('"cases"', '"cakes"', "has no 'cases'"),
         ("0.5, ", '"soon", ', "seconds is 'soon'"),
         ("0.5, ", "-1, ", "seconds is -1"),
         ("0.5, ", "NaN, ", "seconds is nan"),
         ('"op": "rnn"', '"op": "new"', "does not know 'new'"),
-        ("720.0", "0", "division by zero"),
+        ("720.0", "0", "a ceiling is 0"),
         ("}]}]}", "", "Expecting"),
     ],
 )
@@ -64,7 +64,7 @@ def test_a_damaged_file_gets_its_cause(tmp_path, old, new, cause):
 
 def test_a_loss_is_as_plain_as_a_win():
     results = results_of(nlm=2.0, PyTorch=4.0, Liger=1.0, floor=0.5)
-    assert tables.standings(results)[1][3:7] == ["Liger", "0.50×", "slower", "25%"]
+    assert tables.standings(results)[1][3:8] == ["Liger", "0.50×", "0.49 to 0.51", "slower", "25%"]
     assert "faster in 0, level in 0, slower in 1" in tables.as_markdown(results)
     assert "0.50× slower</text>" in page(results) and "<td class=slower>" in page(results)
 

@@ -13,7 +13,8 @@ from nlm.bench import tune
 from nlm.bench.case import Case
 from nlm.bench.cases import GPU_CASES
 from nlm.bench.dry_run import events_of
-from nlm.bench.measure import Row, ran
+from nlm.bench.measure import ran
+from nlm.bench.standing import Row
 from nlm.cli.main import main
 from nlm.kernels.head import tiling
 from nlm.kernels.recurrent import step, strategies
