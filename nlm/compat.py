@@ -57,7 +57,7 @@ def _call(run: Callable[..., list[Tensor]], op: str, names: list[str], *values: 
     ):
         fields[f"needs_{name}"] = wanted and tensor.requires_grad and torch.is_grad_enabled()
     if op == "logprobs":
-        fields["k"] = fields["ids"].shape[1]
+        fields |= {"k": fields["ids"].shape[1], "batch_invariant": True}
     results = run(op=op, **fields)
     if op == "softmax":
         return results[0]

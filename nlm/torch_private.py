@@ -3,6 +3,7 @@
 CI runs the code that needs them on the oldest release too.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 assert_async = torch._assert_async
@@ -30,8 +32,43 @@ def is_batched(tensor: Tensor) -> bool:
     return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
-def in_dispatch_mode() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
+def count_dispatch_modes() -> int:
+    return torch._C._len_torch_dispatch_stack()
+
+
+def is_observed() -> bool:
+    """Whether anything would miss ops that are called past it: a mode, a tracer or a profiler."""
+    modes = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
+    return bool(modes) or profiling() or transforming() or torch._C._is_tracing()
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first use would import the compiler
+
+
+def binding_of(op: Any) -> Callable:
+    """The quickest way to call an ATen op."""
+    return torch.empty if op is torch.ops.aten.empty.memory_format else op._op
+
+
+def matmul_settings() -> tuple:
+    """TF32 for cuBLAS and for cuDNN's RNNs, and float16 sums. The public properties are slow."""
+    precision = torch._C._get_fp32_precision_getter
+    half_sums = torch._C._get_cublas_allow_fp16_accumulation()
+    return precision("cuda", "matmul"), precision("cuda", "rnn"), half_sums
+
+
+def add_flop_formulas(formulas: dict[Any, Callable]) -> None:
+    """To every `FlopCounterMode`, running or yet to be made.
+
+    Registering at import would import the counter's module, and so Triton.
+    """
+    if module := sys.modules.get("torch.utils.flop_counter"):
+        module.flop_registry.update(formulas)
+        for mode in _get_current_dispatch_mode_stack():
+            getattr(getattr(mode, "counter", None), "flop_registry", {}).update(formulas)
 
 
 def in_function_forward() -> bool:

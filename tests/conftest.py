@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import nlm
+from nlm.functional import replay
 from nlm.functional.backends import HAS_TRITON
 
 GPU = torch.cuda.is_available()
 EMULATED = os.environ.get("NLM_EMULATE")  # a GPU, such as sm_90, whose PTX tests/emulator runs
 if not (GPU or EMULATED):
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
+replay.DEVICES.clear()  # a tape would pass by what tests patch. test_replay.py switches it on.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 torch.backends.cudnn.rnn.fp32_precision = "ieee"  # its default is TF32

@@ -129,6 +129,17 @@ class Randomness(NamedTuple):
         return Randomness._make(None if values is None else values[rows] for values in self)
 
 
+class Filters(NamedTuple):
+    """Those of sampling. Each is None, one number, or an (N,) tensor with one for each token."""
+
+    top_k: Any
+    top_p: Any
+    min_p: Any
+
+    def tokens(self, rows: Rows) -> "Filters":
+        return Filters._make(each[rows] if isinstance(each, Tensor) else each for each in self)
+
+
 class RowStats(NamedTuple):
     """Each token's distribution: log p = (logit - shift) * logit_scale - log_total."""
 

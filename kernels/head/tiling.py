@@ -3,13 +3,12 @@
 from typing import Any
 
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nlm.kernels.head.operands import Head
 from nlm.kernels.runtime.gpus import KIB, GPUSpec, gpu_of
 from nlm.kernels.runtime.launch import (
-    bind_context,
     count_tiles,
+    describe,
     dot_precision,
     launch,
     row_alignment,
@@ -87,27 +86,23 @@ def launch_tiles(
     tma = gpu.has_tma and tile.block_m > 64
     tma_loads = tma and _suits_tma(x) and _suits_tma(w)
     tma_stores = tma_loads and out is not None and _suits_tma(out)
+    subtile = (tile.block_m, tile.block_n // tile.splits)
     persistent = tma_loads and tile.persistent > 0
     if persistent:
         programs = min(programs, tile.persistent * gpu.num_sms)
     # Which multiply-adds are fused may differ between the builds with and without `out`.
     options["enable_fp_fusion"] = not head.batch_invariant
-    if tma_loads:
-        bind_context(x.device)
-    describe = TensorDescriptor.from_tensor
     launch(
         kernel, (programs,), x.device,
-        describe(x, [tile.block_m, tile.block_k]) if tma_loads else x,
-        describe(w, [tile.block_n, tile.block_k]) if tma_loads else w,
+        describe(x, (tile.block_m, tile.block_k)) if tma_loads else x,
+        describe(w, (tile.block_n, tile.block_k)) if tma_loads else w,
         bias,
-        describe(out, [tile.block_m, tile.block_n // tile.splits]) if tma_stores else out,
-        N, V, 0 if out is None else out.shape[1], head.offset,
-        *x.stride(), *w.stride(),
-        0 if bias is None else bias.stride(0),
-        0 if out is None else out.stride(0),
-        head.logit_scale, head.softcap, *args,
-        D=D, BLOCK_N=tile.block_m, BLOCK_V=tile.block_n, BLOCK_D=tile.block_k,
-        NUM_SUBTILES=tile.splits, PRECISION=dot_precision(x.dtype), TMA_LOADS=tma_loads,
-        TMA_STORES=tma_stores, PERSISTENT=persistent, ALIGN=row_alignment(x.stride(0), w.stride(0)),
-        FAST_TANH=takes_fast_tanh(head), **tile.options(gpu), **options,
+        describe(out, subtile) if tma_stores and out is not None else out,
+        N, V, 0 if out is None else out.shape[1], head.offset, *x.stride(), *w.stride(),
+        0 if bias is None else bias.stride(0), 0 if out is None else out.stride(0),
+        head.logit_scale, head.softcap, *args, D=D, BLOCK_N=tile.block_m, BLOCK_V=tile.block_n,
+        BLOCK_D=tile.block_k, NUM_SUBTILES=tile.splits, PRECISION=dot_precision(x.dtype),
+        TMA_LOADS=tma_loads, TMA_STORES=tma_stores, PERSISTENT=persistent,
+        ALIGN=row_alignment(x.stride(0), w.stride(0)), FAST_TANH=takes_fast_tanh(head),
+        **tile.options(gpu), **options,
     )  # fmt: skip

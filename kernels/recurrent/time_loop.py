@@ -13,6 +13,7 @@ from nlm.kernels.recurrent.cells import FUNCTIONS
 from nlm.kernels.recurrent.forward import nlm_recurrent_forward
 from nlm.kernels.recurrent.grid_barrier import SPACING
 from nlm.kernels.recurrent.operands import CELLS, Layer, Saved, Weights
+from nlm.kernels.runtime import tape
 from nlm.kernels.runtime.events import listeners, tell
 from nlm.kernels.runtime.gpus import gpu_of
 from nlm.kernels.runtime.launch import Prepared, launch_in_turn, layer_precision
@@ -47,6 +48,7 @@ def shape_of(layer: Layer) -> strategies.Shape:
 
 def disable_multi_sm(device: torch.device, why: str) -> None:
     multi_sm_failures[device] = why
+    tape.tapes.clear()
     warnings.warn(
         f"nlm's multi-SM recurrent kernel cannot be used on {device}: {why}. Large layers will "
         "launch a kernel for each step, which is slower.",

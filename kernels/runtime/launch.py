@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nlm.kernels.runtime import tape
 from nlm.kernels.runtime.events import Launch, listeners, tell
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -46,25 +48,62 @@ def launch(
         return
     if listeners:
         tell(Launch(kernel.fn.__name__, math.prod(grid), 1))
-    _start(kernel, grid, device, *args, **options)
+    if (recorder := tape.thread.recorder) is None:
+        _start(kernel, grid, device, *args, **options)
+        return
+    with recorder.pause():
+        compiled = _start(kernel, grid, device, *args, **options)
+    recorder.launches += 1
+    args = tuple(_taped(each) for each in args)
+    if INTERPRETED or _is_elsewhere(device):
+        recorder.add(functools.partial(_start, kernel, grid, device, **options), args, {}, None)
+    else:  # compiled code takes every parameter by position, and has its options built in
+        args += tuple(options[name] for name in kernel.arg_names[len(args) :])
+        recorder.add(_direct(compiled, grid, device), args, {}, None, pointers=True)
+
+
+def _direct(compiled: Any, grid: tuple[int, ...], device: torch.device) -> Callable[..., None]:
+    """Launch compiled code as Inductor does, or by Triton's own way if a tool has hooked that."""
+    grid = (*grid, 1, 1)[:3]
+    hooked, hooks = compiled[grid], triton.knobs.runtime
+    run, current_stream = compiled.run, triton.runtime.driver.active.get_current_stream
+    handles = (compiled.function, compiled.packed_metadata, None, None, None)
+
+    def start(*args: Any) -> None:
+        if getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):
+            hooked(*args)
+        else:
+            run(*grid, current_stream(device.index), *handles, *args)
+
+    return start
+
+
+def _taped(argument: Any) -> Any:
+    if not isinstance(argument, TensorDescriptor):
+        return argument
+    return tape.Rebuilt(describe, (argument.base, tuple(argument.block_shape)))
+
+
+def _is_elsewhere(device: torch.device) -> bool:
+    return device.type == "cuda" and device.index != torch.cuda.current_device()
 
 
 def _start(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
-) -> None:
+) -> Any:
+    """Gives the compiled kernel, if one ran."""
     options.setdefault("enable_fp_fusion", True)  # the default until Triton 3.10
-    kind = device.type
-    if kind == "meta":
+    if device.type == "meta":
         if collectors:
             collectors[-1](kernel.run(*args, grid=grid, warmup=True, **options))
-    elif INTERPRETED:
+        return None
+    if INTERPRETED:
         with repaired():
-            kernel.run(*args, grid=grid, warmup=False, **options)
-    elif kind == "cuda" and device.index != torch.cuda.current_device():
+            return kernel.run(*args, grid=grid, warmup=False, **options)
+    if _is_elsewhere(device):
         with torch.cuda.device(device):
-            kernel.run(*args, grid=grid, warmup=False, **options)
-    else:
-        kernel.run(*args, grid=grid, warmup=False, **options)
+            return kernel.run(*args, grid=grid, warmup=False, **options)
+    return kernel.run(*args, grid=grid, warmup=False, **options)
 
 
 class Prepared:
@@ -91,7 +130,7 @@ class Prepared:
     def launcher(self, programs: int) -> Callable[..., None]:
         """A function of all the arguments."""
         if self.compiled is not None:
-            return self.compiled[programs, 1, 1]
+            return _direct(self.compiled, (programs,), self.device)
         return functools.partial(_start, self.kernel, (programs,), self.device, **self.options)
 
 
@@ -105,10 +144,31 @@ def launch_in_turn(kernels: list[Prepared], programs: int, rounds: list[tuple]) 
             collectors[-1](kernel.compiled)
         return
     with _current(device):
-        launchers = [(kernel.launcher(programs), kernel.args) for kernel in kernels]
+        launchers = [kernel.launcher(programs) for kernel in kernels]
+    compiled = kernels[0].compiled is not None
+    run = functools.partial(_run_rounds, device, launchers, rounds)
+    arguments, recorder = tuple(kernel.args for kernel in kernels), tape.thread.recorder
+    with nullcontext() if recorder is None else recorder.pause():
+        run(*(_pointers(arguments) if compiled else arguments))
+    if recorder is not None:
+        recorder.launches += 1
+        recorder.add(run, arguments, {}, None, pointers=compiled)
+
+
+def _pointers(value: Any) -> Any:
+    """Given a tensor, Triton's launcher asks the driver about its address every time."""
+    if isinstance(value, torch.Tensor):
+        return value.data_ptr()
+    return tuple(map(_pointers, value)) if isinstance(value, tuple) else value
+
+
+def _run_rounds(
+    device: torch.device, launchers: list[Callable], rounds: list[tuple], *args: Any
+) -> None:
+    with _current(device):
         for leading in rounds:
-            for launcher, args in launchers:
-                launcher(*leading, *args)
+            for launcher, own in zip(launchers, args, strict=True):
+                launcher(*leading, *own)
 
 
 def _current(device: torch.device) -> AbstractContextManager:
@@ -122,16 +182,17 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def bind_context(device: torch.device) -> None:
-    """Call before a launch with TMA descriptors, which Triton encodes before it binds a context.
+def describe(matrix: torch.Tensor, block: tuple[int, int]) -> TensorDescriptor:
+    """A TMA descriptor. Triton encodes it before it binds a CUDA context, so this binds one.
 
     A thread that has made no CUDA call yet, such as autograd's, has none. Only `set_device` is sure
     to bind it: a device guard does nothing when the device's number is already right.
     """
-    if not _thread.has_context and device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.set_device(device)
+    if not _thread.has_context and matrix.is_cuda:
+        with torch.cuda.device(matrix.device):
+            torch.cuda.set_device(matrix.device)
         _thread.has_context = True
+    return TensorDescriptor.from_tensor(matrix, list(block))
 
 
 def dot_precision(dtype: torch.dtype, setting: Any = torch.backends.cuda.matmul) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from nlm import compat
+from nlm.kernels.runtime import tape
 from nlm.kernels.runtime.events import listeners, tell
 from nlm.kernels.runtime.gpus import GPUSpec
 
@@ -124,7 +125,8 @@ def force(tile: Tile, only: Problem | None = None) -> Iterator[None]:
     """Make every launcher take `tile`, or that of one problem, to test, compile or time it."""
     _forced.append((tile, only))
     try:
-        yield
+        with tape.suspended():
+            yield
     finally:
         _forced.pop()
 
@@ -160,6 +162,7 @@ def forget_tables() -> None:
     """Read the tuned tables again at the next launch."""
     _tuned.cache_clear()
     _choose.cache_clear()
+    tape.tapes.clear()
 
 
 def _read_tile(fields: dict[str, int]) -> Tile:

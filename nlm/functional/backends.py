@@ -47,9 +47,13 @@ def backend(name: str) -> Iterator[None]:
         _settings.remove(setting)  # threads may leave their blocks in any order
 
 
+def setting() -> str:
+    return _settings[-1].name
+
+
 def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
     """Whether an op on `input`'s device that computes in `dtype` runs the kernels."""
-    name = _settings[-1].name
+    name = setting()
     if name not in NAMES:
         raise ValueError(f"NLM_BACKEND is {name!r}, and must be one of {NAMES}")
     if name == "torch":
@@ -71,12 +75,12 @@ def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
 
 def chosen_backend(input: Tensor, dtype: torch.dtype) -> str:
     """ "torch" for the fallback, or else the setting that chose the kernels."""
-    return _settings[-1].name if takes_kernels(input, dtype) else "torch"
+    return setting() if takes_kernels(input, dtype) else "torch"
 
 
 def refuse_under_triton(what: str) -> None:
     """Call before handing work to PyTorch's own op, since "triton" never falls back."""
-    if _settings[-1].name == "triton":
+    if setting() == "triton":
         raise RuntimeError(f'the "triton" backend has no kernel for {what}; use "auto"')
 
 
@@ -89,8 +93,8 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
 
 def explain(device: torch.device, dtype: torch.dtype) -> str:
     """Why `describe` says what it does."""
-    if _settings[-1].name != "auto":
-        return f"NLM_BACKEND or nlm.backend asks for {_settings[-1].name}"
+    if setting() != "auto":
+        return f"NLM_BACKEND or nlm.backend asks for {setting()}"
     if device.type != "cuda":
         return f"the kernels need an NVIDIA or AMD GPU, and the device is {device}"
     if not HAS_TRITON:

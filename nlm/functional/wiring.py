@@ -9,13 +9,19 @@ import torch
 from torch import Tensor
 
 from nlm import torch_private
+from nlm.functional.replay import replayed
+from nlm.kernels.runtime import tape
 
 R = TypeVar("R")
+_flop_formulas: dict[Any, Callable] = {}
 
 
 def traced() -> bool:
     """Whether something is recording ops, and would miss a kernel that is launched directly."""
-    return torch.compiler.is_compiling() or torch_private.in_dispatch_mode()
+    if torch.compiler.is_compiling():
+        return True
+    modes = torch_private.count_dispatch_modes()
+    return modes > 0 and tape.thread.recorder is None  # a tape is told of launches
 
 
 def ranged(name: str, function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
@@ -26,43 +32,63 @@ def ranged(name: str, function: Callable[..., R], *args: Any, **kwargs: Any) -> 
         return function(*args, **kwargs)
 
 
-def opaque(fake: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..., R]]:
-    """Make a function one op, `torch.ops.nlm.<name>`, to tracers. `fake` gives its results' shapes.
+def register_op(
+    name: str, function: Callable[..., R], fake: Callable, flops: Callable | None, **options: Any
+) -> Callable[..., R]:
+    """`torch.ops.nlm.<name>`. Given its arguments, `fake` gives tensors like its results, and
+    `flops` the count for `FlopCounterMode`."""
+
+    @functools.wraps(function)
+    def body(*args: Any) -> R:
+        torch_private.add_flop_formulas(_flop_formulas)  # for counters around compiled code
+        return function(*args)
+
+    op = torch.library.custom_op(f"nlm::{name}", body, mutates_args=(), **options)
+    op.register_fake(fake)
+    if flops is not None:
+        _flop_formulas[getattr(torch.ops.nlm, name)] = lambda *args, out_val: flops(*args)
+
+    def call(*args: Any) -> R:
+        if not torch.compiler.is_compiling():
+            torch_private.add_flop_formulas(_flop_formulas)
+        return op(*args)
+
+    return call
+
+
+def opaque(
+    fake: Callable, flops: Callable | None = None, settings: Callable[[], Any] | None = None
+) -> Callable[[Callable[..., R]], Callable[..., R]]:
+    """Make a function one op to tracers, with `register_op`.
 
     Eager calls skip the dispatcher, which costs as much as a whole small step. The function's
-    first argument is a tensor, and autocast is off inside.
+    first argument is a tensor, and autocast is off inside. It is `replayed`, with `settings`.
     """
 
     def register(function: Callable[..., R]) -> Callable[..., R]:
+        taped = replayed(function, settings)
+
         @functools.wraps(function)
-        def body(*args: Any, **kwargs: Any) -> R:
-            return without_autocast(args[0], function, *args, **kwargs)
+        def body(*args: Any) -> R:
+            return without_autocast(args[0], taped, *args)
 
-        op = torch.library.custom_op(f"nlm::{function.__name__}", body, mutates_args=())
-        op.register_fake(fake)
+        op = register_op(function.__name__, body, fake, flops)
 
-        def call(*args: Any, **kwargs: Any) -> R:
-            if traced():
-                return op(*args, **kwargs)
-            return ranged(function.__name__, body, *args, **kwargs)
+        def call(*args: Any) -> R:
+            return op(*args) if traced() else ranged(function.__name__, body, *args)
 
         return call
 
     return register
 
 
-def schema_of(*records: Any) -> str:
-    """The fields of NamedTuples, as the arguments of a registered op."""
-    names = {Tensor: "Tensor", float: "float", int: "SymInt", bool: "bool", str: "str"}
-    names |= {kind | None: f"{name}?" for kind, name in names.items()}  # type: ignore[misc]
-    arguments = []
-    for record in records:
-        for field, kind in typing.get_type_hints(record).items():
-            default = (
-                f"={record._field_defaults[field]!r}" if field in record._field_defaults else ""
-            )
-            arguments.append(f"{names[kind]} {field}{default}".replace("'", '"'))
-    return ", ".join(arguments)
+def schema_of(record: Any) -> str:
+    """The fields of a NamedTuple, which all have defaults, as the arguments of a registered op."""
+    names: dict[Any, str] = {float: "float", int: "SymInt", bool: "bool", str: "str"}
+    names |= {kind | None: f"{name}?" for kind, name in names.items()}
+    kinds, defaults = typing.get_type_hints(record), record._field_defaults
+    fields = (f"{names[kinds[field]]} {field}={default!r}" for field, default in defaults.items())
+    return ", ".join(fields).replace("'", '"')
 
 
 def without_autocast(like: Tensor, function: Callable[..., R], *args: Any, **kwargs: Any) -> R:

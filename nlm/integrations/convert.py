@@ -23,7 +23,7 @@ def convert(model: M, *, memory_budget: int | str | None = None, strict: bool = 
     """Move `model` to nlm's layers, in place, and return it.
 
     torch.nn's recurrent layers and cells become nlm's. A Hugging Face causal language model
-    computes its loss without building the logits, within `memory_budget`. Modules stay the same
+    computes its loss with `linear_cross_entropy`, within `memory_budget`. Modules stay the same
     objects, with their parameters, hooks and mode.
 
     The "nlm" logger tells what was changed, and warns of what was left. With `strict`, anything

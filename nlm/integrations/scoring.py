@@ -26,7 +26,7 @@ def logprobs(
     temperature: float = 1.0,
     **inputs: Any,
 ) -> LogProbs:
-    """A Hugging Face causal model's log-probability of each next token, without its logits.
+    """A Hugging Face causal model's log-probability of each next token, by `linear_logprobs`.
 
     `input_ids` and `labels` are (B, T) and aligned, as for the model's loss. The results are those
     of `linear_logprobs`, each (B, T - 1): entry t scores `labels[:, t + 1]`, and is 0 for -100.

@@ -1,6 +1,8 @@
 """Every op behaves as PyTorch's own do under autocast, compilation and autograd's odd uses."""
 
 import contextlib
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -11,6 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import nlm
 from nlm.reference import exact
@@ -29,6 +32,7 @@ from tests.contract.ops import (
     FULL_LSTM,
     FUNCTIONS,
     LOSS,
+    LSTM,
     OPS,
     SOFTMAX,
     STEPS,
@@ -249,6 +253,30 @@ def test_higher_derivatives_and_transforms_are_right_or_refused(op, route, use):
             use(first(nlm.functional), tensors)
 
 
+@each({name: op for name, op in FUNCTIONS.items() if name != "scan"} | {"layers-full": LSTM})
+@pytest.mark.parametrize("frozen", [(), ("input",)], ids=["trained", "frozen-input"])
+def test_flops_are_counted_as_for_the_plain_formula(op, route, frozen):
+    if is_native(op) and not route.kernels:
+        pytest.skip("the fallback is PyTorch's own ops")
+    tensors, counts = op.tensors(route, size=(3, 8, 16)), []
+    for module in (nlm.functional, exact):
+        with FlopCounterMode(display=False) as counter:
+            run(op.formula(module), leaves(tensors, frozen))
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+def test_the_first_flop_counter_of_a_process_counts():
+    code = """
+import torch, nlm
+from torch.utils.flop_counter import FlopCounterMode
+with FlopCounterMode(display=False) as counter:
+    nlm.functional.linear_softmax(torch.ones(3, 5), torch.ones(7, 5))
+assert counter.get_total_flops() == 2 * 3 * 5 * 7
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @each(FUNCTIONS)
 def test_meta_tensors(op, route):
     tensors = op.tensors(route)
@@ -284,7 +312,7 @@ def test_a_step_does_no_product_for_a_frozen_operand(op, kernels):
     from nlm.kernels.recurrent import step
 
     frozen = {"weight_ih", "weight_hh", "bias_ih", "bias_hh"}
-    with mock.patch.object(step, "products", wraps=step.products) as products:
+    with mock.patch.object(step, "grouped_gemm", wraps=step.grouped_gemm) as products:
         check(op, kernels, op.tensors(kernels), frozen)
     assert len(products.call_args.args[0]) == 2
 

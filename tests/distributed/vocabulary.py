@@ -75,6 +75,10 @@ def sampling(mesh, kernels):
         assert_close(logprobs, log_p[tokens].float())
         dist.broadcast(first := tokens.clone(), 0)
         assert torch.equal(first, tokens)
+    by_row = {"top_k": [1, 13, 13, 13], "top_p": [1, 0.0, 1, 1], "min_p": [0, 0, 1.0, 0]}
+    by_row = {name: torch.tensor(values * (N // 4)) for name, values in by_row.items()}
+    likeliest = F.linear_sample(**given, **by_row, seed=torch.arange(N)).tokens == log_p.argmax()
+    assert likeliest.view(-1, 4).all(0).tolist() == [True, True, True, False]
     few = shard(mesh, tensors := ops.head_tensors(5, 8, 4, spread=2.0))
     few["input"][4] = math.nan
     greedy = F.linear_sample(**few, temperature=torch.zeros(5)).tokens

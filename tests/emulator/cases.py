@@ -154,7 +154,12 @@ def test_a_row_that_is_rescaled(kernels):
     check(ops.LOSS, kernels, tensors)
 
 
-@pytest.mark.parametrize("filters", [{"top_p": 0.01}, {"top_k": 20, "top_p": 0.01}], ids=["p", "k"])
+BY_ROW = {"top_k": [1, 1000, 40], "top_p": [1.0, 0.01, 1.0], "min_p": [0.0, 0.0, 1.0]}
+GREEDY = {"p": {"top_p": 0.01}, "k": {"top_k": 20, "top_p": 0.01}}
+GREEDY["by-row"] = {name: torch.tensor(values) for name, values in BY_ROW.items()}
+
+
+@pytest.mark.parametrize("filters", GREEDY.values(), ids=GREEDY)
 def test_a_filter_that_keeps_only_the_likeliest_word(kernels, filters):
     x, weight = torch.randn(3, 16, dtype=BF16), torch.randn(1000, 16, dtype=BF16) / 2
     drawn = functional.linear_sample(x, weight, **filters)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nlm import functional as F
-from nlm.functional.head import arguments
+from nlm.functional.head import arguments, sampling
 from nlm.reference import exact
 from tests.contract.checks import guarded_allocations, leaves
 from tests.contract.ops import TOPK, Blocks, each_dtype, planned
@@ -117,6 +117,63 @@ def test_a_sample_with_a_temperature_for_each_row(route, filters):
     assert exact.sampling_probabilities(**head, **filters).gather(-1, index).all()
     wanted = exact.linear_log_softmax(**head).gather(-1, index)[..., 0]
     torch.testing.assert_close(drawn.logprobs, wanted.float())
+
+
+def for_each_row(route, rows, V):
+    """The keywords of a batch whose rows have these filters."""
+    off = {"top_k": V, "top_p": 1.0, "min_p": 0.0}
+    names = {name for row in rows for name in row}
+    return {n: torch.tensor([row.get(n, off[n]) for row in rows]).to(route.device) for n in names}
+
+
+@pytest.mark.parametrize("names", [FILTERS, ("plain", "top-p"), ("min-p", "plain")], ids=len)
+def test_filters_and_consecutive_seeds_for_each_row_give_each_distribution(route, names):
+    V, each = 70, 100 if route.kernels and route.device == "cpu" else 3000
+    rows = [FILTERS[name] for name in names] * each
+    logits = torch.cat([torch.linspace(1.2, -0.6, 10), torch.randn(V - 10) - 4])[torch.randperm(V)]
+    tensors, seed = repeated(route, logits, len(rows)), torch.arange(len(rows), device=route.device)
+    tokens = sample(route, tensors, seed=seed, **for_each_row(route, rows, V)).tokens
+    tensors["input"] = tensors["input"][0]
+    for name, own in zip(names, tokens.view(each, -1).T, strict=True):
+        assert surprise(own, exact.sampling_probabilities(**tensors, **FILTERS[name])) > 1e-3, name
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_a_seeded_row_draws_the_same_token_in_any_batch(route, filtered):
+    N, V = 18, 300 if route.kernels else 5000
+    tensors = TOPK.tensors(route, torch.bfloat16, (N, 8, V), spread=0.5)
+    rows = {"input": tensors["input"], "seed": torch.arange(N, device=route.device) * 2**40 - 7}
+    rows |= for_each_row(route, [*FILTERS.values()] * 3, V) if filtered else {}
+    state, tokens = torch.get_rng_state(), sample(route, tensors | rows).tokens
+    for chosen in ([4], [17, 0, 2]):
+        some = {name: values[chosen] for name, values in rows.items()}
+        assert torch.equal(sample(route, tensors | some).tokens, tokens[chosen])
+    with planned(None, Blocks(5, 0)):
+        assert torch.equal(sample(route, tensors | rows).tokens, tokens)
+    assert (sample(route, tensors | rows | {"seed": rows["seed"] + 1}).tokens != tokens).sum() > 9
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_seed_gives_splitmix64s_numbers():
+    published = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]  # for the seed 0
+    found = sampling._uniform(torch.ones(1, 1), False, None, torch.tensor([0]))
+    assert (found[0] * 2**24).tolist() == [number >> 40 for number in published]
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ({"top_k": torch.tensor([1, 0])}, "top_k holds 0, and must be from 1 to 9"),
+        ({"top_k": torch.tensor([1.0, 2.0])}, "top_k has dtype torch.float32"),
+        ({"top_p": torch.tensor([0.5, torch.nan])}, "top_p holds nan"),
+        ({"min_p": torch.tensor([0.5])}, r"min_p has shape \(1,\), and needs \(2,\)"),
+        ({"seed": 3}, "seed is a int, and must be a tensor"),
+        ({"seed": torch.tensor(1), "generator": torch.Generator()}, "must be None with a seed"),
+    ],
+)
+def test_wrong_values_for_each_row(fallback, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        F.linear_sample(torch.ones(2, 4), torch.ones(9, 4), **options)
 
 
 @pytest.mark.parametrize("filters", [{}, FILTERS["top-k-top-p"]], ids=["plain", "filtered"])
@@ -231,7 +288,7 @@ def test_wrong_sample_tensors(fallback):
         F.linear_sample(x, weight, temperature=torch.ones(3))
     with pytest.raises(TypeError, match="generator is a int, and must be a torch.Generator"):
         F.linear_sample(x, weight, generator=3)
-    with pytest.raises(ValueError, match="needs a word to draw"):
+    with pytest.raises(ValueError, match="needs a class to draw"):
         F.linear_sample(x, weight[:0])
     assert F.linear_sample(x[:0], weight).tokens.shape == (0,)
     assert F.linear_sample(x[0].double(), weight.double()).logprobs.dtype == torch.float64
@@ -248,6 +305,7 @@ def test_a_sample_compiles_whole_and_passes_opcheck(route):
     for rows, stance in ((3, "default"), (5, "fail_on_recompile")):
         tensors = TOPK.tensors(route, size=(rows, 8, 70))
         tensors["temperature"] = torch.arange(rows, device=route.device) / 2
+        tensors["min_p"] = tensors["temperature"] / 8
         results = []
         for function in (draw, compiled):
             torch.manual_seed(3)
@@ -257,7 +315,7 @@ def test_a_sample_compiles_whole_and_passes_opcheck(route):
     with Calls() as calls:
         draw(
             **{
-                name: t[:2] if name in ("input", "temperature") else t
+                name: t[:2] if name in ("input", "temperature", "min_p") else t
                 for name, t in tensors.items()
             }
         )

@@ -21,8 +21,8 @@ MUTANTS = {
     ),
     "store mask": (
         "head/targets.py",
-        "tl.where(here, score, 0.0), n < N)",
-        "tl.where(here, score, 0.0), n <= N)",
+        "tl.where(here, logit, 0.0), n < N)",
+        "tl.where(here, logit, 0.0), n <= N)",
         ACCURACY + "test_matches_float64[kernels-flat-float32-loss-keep]",
         "a write fell outside",
     ),

@@ -49,7 +49,7 @@ def best(gpu, shape):
 
 @each(KINDS)
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_every_option_in_every_regime(op, kernels, strategy):
+def test_every_option_in_every_strategy(op, kernels, strategy):
     dtype = torch.float32 if op.function == "relu" or op is FULL_LSTM else torch.bfloat16
     check(op.under(strategy), kernels, op.tensors(kernels, dtype, SMALL))
     if not GPU:  # where a launch that was prepared does not pass through Triton's `run`
@@ -149,11 +149,11 @@ def test_no_tile_has_a_program_wait_for_one_that_is_not_resident(gpu):
             choices = strategies.candidates(gpu, layer)
             assert strategy_of(choices[-1]) == PER_STEP
             for tile in (tile for tile in choices if strategy_of(tile) == MULTI_SM):
-                programs = strategies.groups_at_once(gpu, layer, tile) * layer.shares(tile)
+                programs = strategies.groups_at_once(gpu, layer, tile) * layer.group_size(tile)
                 assert 0 < programs <= gpu.num_sms
 
 
-def test_the_regime_follows_the_devices_limits():
+def test_the_strategy_follows_the_devices_limits():
     sizes = (128, 768, 1500, 4096)
     assert [strategy_of(best(H100, shape("lstm", 16, H))) for H in sizes] == [
         SINGLE_SM, MULTI_SM, MULTI_SM, PER_STEP

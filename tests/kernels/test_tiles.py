@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from nlm.fallback.head import launchers as head_twins
+from nlm.fallback.head import launchers as head_fallbacks
 from nlm.kernels.head import launchers, tiling
 from nlm.kernels.head.operands import Epilogue, Head, Partials
 from nlm.kernels.runtime import tiles
@@ -16,7 +16,7 @@ from tests.contract.ops import LOSS
 
 H100 = TARGETS["sm_90"]
 PROBLEM = tiles.Problem("head", torch.bfloat16, 0, 4096)
-FORMAT_1 = """{"format": 1, "GPUs": {"H100": {"head/bfloat16/rows=any/depth=4096":
+FORMAT_1 = """{"format": 1, "chips": {"H100": {"head/bfloat16/rows=any/depth=4096":
 {"rows": 128, "columns": 128, "depth": 64, "warps": 4, "stages": 3, "parts": 2, "resident": 0}}}}"""
 
 
@@ -54,7 +54,7 @@ def test_a_damaged_table_warns_and_leaves_the_rule(table, text, cause):
 
 def test_a_tile_that_no_rule_knows_warns_and_leaves_the_rule(table):
     table.write_text(FORMAT_1.replace('"rows": 128', '"rows": 100'))
-    with pytest.warns(UserWarning, match="rows=100.* is no candidate"):
+    with pytest.warns(UserWarning, match="block_m=100.* is no candidate"):
         assert tiles.choose(tiling.candidates, H100, PROBLEM) == tiling.WIDE
 
 
@@ -62,16 +62,16 @@ def test_batch_sizes_fall_into_three_classes():
     assert {tiles.row_class(rows) for rows in range(100_000)} == {16, 64, 0}
 
 
-def test_each_twin_takes_its_launchers_arguments():
+def test_each_fallback_takes_its_launchers_arguments():
     for name in launchers.__all__:
-        launcher, twin = getattr(launchers, name), getattr(head_twins, name)
+        launcher, fallback = getattr(launchers, name), getattr(head_fallbacks, name)
         parameters = inspect.signature(launcher).parameters.values()
         required = [p.name for p in parameters if p.default is p.empty]
-        assert required == list(inspect.signature(twin).parameters)
+        assert required == list(inspect.signature(fallback).parameters)
 
 
 def test_partials_of_vocabulary_shards_combine_into_the_whole_loss(route):
-    run = launchers if route.kernels else head_twins
+    run = launchers if route.kernels else head_fallbacks
     tensors = LOSS.tensors(route, size=(9, 16, 200))
     head = Head(tensors["input"], tensors["linear_weight"], tensors["linear_bias"], 1.0, None)
     labels = tensors["target"].clamp(min=-1)

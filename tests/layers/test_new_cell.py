@@ -17,15 +17,15 @@ def layer(tmp_path):
         yield layer
 
 
-def test_the_twin_is_the_formula(layer, fallback):
+def test_the_fallback_is_the_formula(layer, fallback):
     plain, x, h = type(layer)("update", 8, 5), torch.randn(1, 3, 8), torch.randn(1, 3, 5)
     z = x @ plain.weight_ih_l0.T + plain.bias_ih_l0 + h @ plain.weight_hh_l0.T + plain.bias_hh_l0
     u = z[..., :5].sigmoid()
     torch.testing.assert_close(plain(x, h)[0], u * h + (1 - u) * z[..., 5:].tanh())
 
 
-@pytest.mark.parametrize("strategy", ["alone", "split", "stepped"])
-def test_the_new_layers_kernels_match_its_twin(layer, kernels, monkeypatch, strategy):
+@pytest.mark.parametrize("strategy", ["single-SM", "multi-SM", "per-step"])
+def test_the_new_layers_kernels_match_its_fallback(layer, kernels, monkeypatch, strategy):
     x = torch.randn(3, 2, 8, device=kernels.device, requires_grad=True)
     lengths = torch.tensor([2, 3], device=kernels.device)
 

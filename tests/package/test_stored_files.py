@@ -3,6 +3,7 @@
 The files were written by that release on torch 2.13. They are never made again.
 """
 
+import functools
 import hashlib
 import json
 import shutil
@@ -51,9 +52,12 @@ def test_an_exported_program_of_every_op(route):
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
-def test_a_head_that_was_exported_with_its_gradients_on(decomposed):
+def test_a_head_that_was_exported_with_its_gradients_on(decomposed, request):
     """Its ops also return what backward would need, and the program names those results."""
     program = torch.export.load(STORED / "head_with_gradients.pt2")
+    rnn = torch.backends.cudnn.rnn  # the exporter refuses the setting that the tests have
+    request.addfinalizer(functools.partial(setattr, rnn, "fp32_precision", rnn.fp32_precision))
+    rnn.fp32_precision = "tf32"
     program = program.run_decompositions() if decomposed else program
     stored = load("head_with_gradients.pt")
     torch.testing.assert_close(list(program.module()(*stored["inputs"])), stored["outputs"])

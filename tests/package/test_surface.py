@@ -5,6 +5,7 @@ import doctest
 import importlib
 import inspect
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -70,7 +71,7 @@ SIGNATURES = {
     f"ignore_index=-100, skip_ignored=True, {LAST})",
     "functional.linear_topk": f"(input, linear_weight, k, *, {HEAD})",
     "functional.linear_sample": "(input, linear_weight, *, top_k=None, top_p=None, min_p=None, "
-    f"generator=None, {HEAD})",
+    f"generator=None, seed=None, {HEAD})",
     "functional.linear_kl_div": "(input, linear_weight, teacher_input, teacher_weight, *, "
     "linear_bias=None, teacher_bias=None, divergence='forward', beta=None, reduction='mean', "
     "token_weight=None, skip_ignored=True, temperature=1.0, softcap=None, teacher_softcap=None, "
@@ -80,6 +81,7 @@ SIGNATURES = {
     "functional.lstm_step": f"({STEP}, resets=None)",
 }
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES.remove("docs/api.md")  # its examples are the docstrings'
 # A package may import only those that come after it.
 LAYERS = [
     "cli",
@@ -192,6 +194,21 @@ def test_the_manuals_examples(page):
     text = (ROOT / page).read_text(encoding="utf-8").replace("```\n", "\n")
     example = doctest.DocTestParser().get_doctest(text, {}, page, page, 0)
     assert doctest.DocTestRunner().run(example) == (0, len(example.examples)) != (0, 0)
+
+
+def test_the_api_reference_is_current():
+    made = runpy.run_path(str(ROOT / "docs/make_api.py"))
+    assert made["PAGE"].read_text("utf-8") == made["page"](), "run python docs/make_api.py"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_manuals_links(page):
+    for target in re.findall(r"\]\((?!http)([^)]+)\)", (ROOT / page).read_text("utf-8")):
+        file, _, anchor = target.partition("#")
+        path = (ROOT / page).parent / (file or Path(page).name)
+        headings = re.findall("^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        assert anchor in ("", *anchors), target
 
 
 def test_importing_nlm_loads_neither_triton_nor_the_commands():

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nlm.common.gemm import spans
 from nlm.fallback.head.logits import TILE, empty_acc, logits_into, lowest
-from nlm.kernels.head.operands import MAX_LOGIT_SCALE, Head, Randomness, RowStats
+from nlm.kernels.head.operands import MAX_LOGIT_SCALE, Filters, Head, Randomness, RowStats
 
 FEW_TOKENS = 32  # fewer take wider subtiles, since each subtile costs a dozen small ops
 
@@ -24,7 +24,7 @@ def _draw_(mass: Tensor, uniform: Tensor) -> Tensor:
 
 def lse_forward(head: Head, randomness: Randomness | None, out: Tensor | None) -> RowStats:
     N, V = len(head.x), len(head.weight)
-    width = min(V, TILE * max(1, FEW_TOKENS // N))
+    width = min(V, TILE * (1 if head.batch_invariant else max(1, FEW_TOKENS // N)))
     room = empty_acc(head.x, N * width)
     logit_scale = room.new_full((N, 1), min(head.logit_scale, MAX_LOGIT_SCALE))
     if randomness is not None and randomness.temperature is not None:
@@ -73,22 +73,21 @@ def topk(logits: Tensor, stats: RowStats, k: int) -> tuple[Tensor, Tensor]:
 
 
 def rejection_sample(
-    logits: Tensor,
-    stats: RowStats,
-    randomness: Randomness,
-    ids: Tensor | None,
-    top_p: float | None,
-    min_p: float | None,
+    logits: Tensor, stats: RowStats, randomness: Randomness, ids: Tensor | None, filters: Filters
 ) -> None:
+    """It sorts, which costs a CPU less than several passes do."""
+    top_k, top_p, min_p = (each[:, None] if isinstance(each, Tensor) else each for each in filters)
     if ids is None and top_p is not None:
         values, ids = logits.sort(dim=1, descending=True, stable=True)
     else:
         values = logits if ids is None else logits.gather(1, ids)
     mass = (values - stats.shift[:, None]).mul_(stats.logit_scale[:, None]).exp_()
     del values
+    if isinstance(top_k, Tensor):
+        mass.masked_fill_(torch.arange(mass.shape[1], device=mass.device) >= top_k, 0)
     if top_p is not None:
         sums = mass.cumsum(1)
-        mass[:, 1:].masked_fill_(sums[:, :-1] >= top_p * sums[:, -1:], 0)
+        mass[:, 1:].masked_fill_((sums[:, :-1] >= top_p * sums[:, -1:]) & (top_p < 1), 0)
         del sums
     if min_p is not None:
         mass.masked_fill_(mass < min_p, 0)

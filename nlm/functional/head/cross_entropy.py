@@ -1,4 +1,4 @@
-"""Cross-entropy of a linear layer's logits, without the logits."""
+"""Cross-entropy of a linear layer's logits, fused with the matmul."""
 
 from typing import Any, NamedTuple
 

@@ -15,8 +15,9 @@ from nlm.functional.backends import takes_kernels
 from nlm.functional.head import plans, tokens
 from nlm.functional.head.arguments import WAY_OUT
 from nlm.functional.head.gradients import empty_gradients
-from nlm.functional.head.head_op import OPS
+from nlm.functional.head.head_op import OPS, HeadOp
 from nlm.functional.head.options import Inputs, Options
+from nlm.functional.replay import replayed
 from nlm.functional.wiring import wants_gradient
 
 
@@ -37,6 +38,7 @@ def _apply(inputs: Inputs, options: Options) -> list[Tensor]:
     return _call_forward(inputs, options)
 
 
+@replayed
 def forward(inputs: Inputs, options: Options, traced: bool) -> list[Tensor]:
     """The results. For backward, then: the plan's number, its tokens, and what it saves.
 
@@ -61,6 +63,7 @@ def empty_forward(inputs: Inputs, options: Options) -> list[Tensor]:
     return [*op.empty_results(), number, order, *plan(op).empty_saved()]
 
 
+@replayed
 def backward(inputs: Inputs, options: Options, given: plans.Backward) -> list[Tensor]:
     op, (number, order, *saved) = OPS[options.op](inputs, options), given.saved
     plan = plans.PLANS[len(number)](op, tokens.restore(order, op.work, options.skip_ignored))
@@ -73,7 +76,8 @@ class _Head(torch.autograd.Function):
         op, inputs = OPS[options.op], Inputs(*tensors)
         found, count = _call_forward(inputs, options), op.count_results(options)
         results, saved = found[:count], found[count:]
-        saved += [] if op.saved_result is None else [results[op.saved_result]]
+        if op.saved_result is not None:
+            saved = [*saved, results[op.saved_result]]
         ctx.options = options
         wiring.save_for_backward(ctx, options.kernels, *inputs.for_backward(), *saved)
         ctx.mark_non_differentiable(*results[op.differentiable :])
@@ -89,7 +93,7 @@ class _Head(torch.autograd.Function):
         if ctx.kernels != options.kernels:  # activation checkpointing has recomputed
             options = options._replace(kernels=ctx.kernels)
         if wiring.traced():
-            found = _backward_op(upstream, saved, *inputs, *options)
+            found = _backward_op(upstream, saved, *_flat(inputs, options))
         else:
             given = plans.Backward(upstream, saved, wiring.is_last_backward())
             found = _eagerly(backward, inputs, options, given)
@@ -98,7 +102,7 @@ class _Head(torch.autograd.Function):
 
 def _call_forward(inputs: Inputs, options: Options) -> list[Tensor]:
     if wiring.traced():
-        return _forward_op(*inputs, *options)
+        return _forward_op(*_flat(inputs, options))
     return _eagerly(forward, inputs, options, False)
 
 
@@ -108,39 +112,47 @@ def _eagerly(function: Callable, inputs: Inputs, options: Options, last: Any) ->
     return wiring.ranged(name, wiring.without_autocast, inputs.x, function, inputs, options, last)
 
 
-# The registered ops take the fields of Inputs and Options side by side. Only here are they flat.
+# A registered op takes x, a list of the other inputs, and each field of Options. Only here are
+# they flat.
 
 
-def _unflatten(fields: tuple) -> tuple[Inputs, Options]:
-    count = len(Inputs._fields)
-    return Inputs(*fields[:count]), Options(*fields[count:])
+def _flat(inputs: Inputs, options: Options) -> tuple:
+    x, *others = inputs
+    return x, others, *options
 
 
-def _traced_forward(*fields: Any) -> list[Tensor]:
-    inputs, options = _unflatten(fields)
+def _unflatten(x: Tensor, others: list[Any], *options: Any) -> tuple[Inputs, Options]:
+    return Inputs(x, *others), Options(*options)
+
+
+def _op_of(*flat: Any) -> HeadOp:
+    inputs, options = _unflatten(*flat)
+    return OPS[options.op](inputs, options)
+
+
+def _traced_forward(*flat: Any) -> list[Tensor]:
+    inputs, options = _unflatten(*flat)
     return wiring.without_autocast(inputs.x, forward, inputs, options, True)
 
 
-def _traced_backward(upstream: list[Tensor], saved: list[Tensor], *fields: Any) -> list[Tensor]:
-    (inputs, options), given = _unflatten(fields), plans.Backward(upstream, saved, inplace=False)
+def _traced_backward(upstream: list[Tensor], saved: list[Tensor], *flat: Any) -> list[Tensor]:
+    (inputs, options), given = _unflatten(*flat), plans.Backward(upstream, saved, inplace=False)
     return wiring.without_autocast(inputs.x, backward, inputs, options, given)
 
 
-def _empty_backward(upstream: list[Tensor], saved: list[Tensor], *fields: Any) -> list[Tensor]:
-    inputs, options = _unflatten(fields)
-    return empty_gradients(OPS[options.op](inputs, options))
-
-
-_FIELDS = wiring.schema_of(Inputs, Options)
-_forward_op = torch.library.custom_op(
-    "nlm::head_forward", _traced_forward, mutates_args=(), schema=f"({_FIELDS}) -> Tensor[]"
-)
-_forward_op.register_fake(lambda *fields: empty_forward(*_unflatten(fields)))
-_backward_op = torch.library.custom_op(
-    "nlm::head_backward", _traced_backward, mutates_args=(),
-    schema=f"(Tensor[] upstream, Tensor[] saved, {_FIELDS}) -> Tensor[]",
+_FLAT = f"Tensor x, Tensor?[] inputs, {wiring.schema_of(Options)}"
+_forward_op = wiring.register_op(
+    "head_forward", _traced_forward,
+    fake=lambda *flat: empty_forward(*_unflatten(*flat)),
+    flops=lambda *flat: _op_of(*flat).flops(backward=False),
+    schema=f"({_FLAT}) -> Tensor[]",
 )  # fmt: skip
-_backward_op.register_fake(_empty_backward)
+_backward_op = wiring.register_op(
+    "head_backward", _traced_backward,
+    fake=lambda upstream, saved, *flat: empty_gradients(_op_of(*flat)),
+    flops=lambda upstream, saved, *flat: _op_of(*flat).flops(backward=True),
+    schema=f"(Tensor[] upstream, Tensor[] saved, {_FLAT}) -> Tensor[]",
+)  # fmt: skip
 
 
 def _by_name(**fields: Any) -> list[Tensor]:

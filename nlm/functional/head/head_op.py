@@ -27,7 +27,6 @@ class HeadOp:
 
     differentiable: ClassVar[int] = 1  # of its results, counted from the first
     saved_result: ClassVar[int | None] = None  # the one that backward reads
-    batch_invariant: ClassVar[bool] = False
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is not None:
@@ -38,7 +37,7 @@ class HeadOp:
         x, weight = inputs.x, inputs.weight
         self.head = Head(
             x, weight, inputs.bias, options.temperature, options.softcap,
-            batch_invariant=self.batch_invariant, no_budget=options.budget is None,
+            batch_invariant=options.batch_invariant, no_budget=options.budget is None,
         )  # fmt: skip
         self.work = Work(
             N=x.shape[0], D=x.shape[1], V=weight.shape[0], dtype=x.dtype, device=x.device,
@@ -53,6 +52,13 @@ class HeadOp:
     def empty(self, *shape: Any, dtype: torch.dtype | None = None) -> Tensor:
         x = self.inputs.x
         return torch.empty(shape, dtype=dtype or acc_dtype(x.dtype), device=x.device)
+
+    def flops(self, backward: bool) -> int:
+        """Those of the plain formula, as utilisation figures count them, whatever the plan."""
+        work = self.work
+        return (
+            2 * work.N * work.D * work.V * (work.wanted.x + work.wanted.weight if backward else 1)
+        )
 
     def needs(self) -> Needs:
         raise NotImplementedError

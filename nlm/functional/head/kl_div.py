@@ -109,6 +109,10 @@ class KLDiv(HeadOp, name="kl_div"):
     def scratches(self) -> list[Scratch]:
         return [Scratch(self.work, acc_dtype(self.work.dtype)) for _ in range(2)]
 
+    def flops(self, backward: bool) -> int:
+        teachers = 0 if backward else 2 * self.work.N * self.teacher.weight.numel()
+        return super().flops(backward) + teachers
+
     def needs(self) -> Needs:
         x, teacher_x, fixed = self.head.x, self.teacher.x, 0
         if not self.options.kernels:

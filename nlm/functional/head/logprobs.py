@@ -71,7 +71,7 @@ def linear_logprobs(
     inputs = Inputs(x, weight, bias, ids=index.reshape(x.shape[0], K))
     options = arguments.options_for(
         "logprobs", temperature, softcap, memory_budget, k=K, skip_ignored=bool(skip_ignored),
-        ignore_index=arguments.integer("ignore_index", ignore_index),
+        ignore_index=arguments.integer("ignore_index", ignore_index), batch_invariant=True,
     )  # fmt: skip
     if shard is None:
         logprobs, *each_token = driver.run(inputs, options)
@@ -81,7 +81,7 @@ def linear_logprobs(
 
 
 class LogProbsOp(TargetOp, name="logprobs"):
-    differentiable, batch_invariant = 3, True
+    differentiable = 3
     epilogue = Epilogue(store_logits=True, statistics=True)
 
     @classmethod

@@ -19,22 +19,23 @@ class Reduction(NamedTuple):
     """A weighted "mean", "sum" or "none" of one value for each token."""
 
     weights: Tensor  # (N,), 0 for a token that does not count
+    ignored: Tensor  # where it is
     kind: str
     divisor: Tensor | None  # of a mean
 
     @staticmethod
     def of(weights: Tensor, kind: str, class_weights: Tensor | None = None) -> "Reduction":
         if kind != "mean":
-            return Reduction(weights, kind, None)
+            return Reduction(weights, weights == 0, kind, None)
         counts = weights if class_weights is None else weights * class_weights
-        return Reduction(weights, kind, counts.sum())
+        return Reduction(weights, weights == 0, kind, counts.sum())
 
     def gradient(self, rows: Rows) -> Tensor:
         weights = self.weights[rows]
         return weights if self.divisor is None else weights / self.divisor
 
     def __call__(self, values: Tensor) -> Tensor:
-        values = torch.where(self.weights == 0, 0, values * self.weights)
+        values = (values * self.weights).masked_fill_(self.ignored, 0)
         if self.kind == "none":
             return values
         return values.sum() if self.divisor is None else values.sum() / self.divisor
@@ -87,7 +88,7 @@ class LossTerms:
 
         The target's own entry is otherwise left out wherever `combine` has already written it.
         """
-        head, share, ignored = self.head, self.reduce.gradient(rows), self.reduce.weights[rows] == 0
+        head, share, ignored = self.head, self.reduce.gradient(rows), self.reduce.ignored[rows]
         own_weight: Tensor | float = 1.0 if self.target_weight is None else self.target_weight[rows]
         hard = share if self.target_weight is None else share * own_weight
         soft = smoothing = at_target = None

@@ -1,7 +1,7 @@
 """Everything that a call of the head is given: its tensors, and its other options.
 
-The fields are also the arguments of `torch.ops.nlm.head_forward`, and exported programs store them
-by name. So a new field goes last and has a default, and none is renamed.
+The fields are also the arguments of `torch.ops.nlm.head_forward`, which exported programs store.
+So a new field goes last and has a default, and none is renamed.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,10 @@ class Inputs(NamedTuple):
     class_weight: Tensor | None = None
     token_weight: Tensor | None = None
     uniform: Tensor | None = None  # (N, 3) random numbers, for sampling
-    temperatures: Tensor | None = None  # (N,), for sampling
+    temperatures: Tensor | None = None  # this and the next three are sampling's, for each token
+    top_ks: Tensor | None = None
+    top_ps: Tensor | None = None
+    min_ps: Tensor | None = None
 
     def for_backward(self) -> "Inputs":
         """Ids and weights are not read again, so the caller may change them after forward."""
@@ -54,6 +57,7 @@ class Options(NamedTuple):
     min_p: float | None = None
     beta: float = 0.0  # 0 is the forward KL, 1 the reverse, and between them Jensen-Shannon
     teacher_softcap: float | None = None
+    batch_invariant: bool = False  # a token's results do not depend on the rest of the batch
 
     @property
     def wanted(self) -> "Wanted":

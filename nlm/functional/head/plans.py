@@ -110,7 +110,7 @@ class KeepExponentials(Keep):
 
     def backward(self, given: Backward) -> list[Tensor]:
         (factors, exponentials), [upstream] = given.saved, given.upstream
-        r = torch.where((factors == 0) | (upstream == 0), 0, factors * upstream)
+        r = (factors * upstream).masked_fill_((factors == 0) | (upstream == 0), 0)
         r = r[self.tokens.at(slice(None))]
         whole = Blocks(self.work.N, self.work.V)
         return take_gradients(self.op, self.tokens, whole, lambda span, _: (exponentials[span], r))

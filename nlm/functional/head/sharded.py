@@ -31,7 +31,9 @@ def _join(head: Local, ids: Tensor, statistics: bool) -> _Joined:
     here = (ids >= shard.vocab_range.start) & (ids < shard.vocab_range.stop)
     # Another shard's id stands in as class 0, since its token needs this shard's sum too.
     own_ids = (ids - shard.vocab_range.start).where(here, 0).where(named, -100)
-    own_logprobs, own_entropy, own_lse, own_argmax = head.run("logprobs", own_ids, k=K)
+    own_logprobs, own_entropy, own_lse, own_argmax = head.run(
+        "logprobs", own_ids, k=K, batch_invariant=True
+    )
     columns = [own_lse + absent, (ids.sum(1) % 2**24).to(absent.dtype)]
     if statistics:
         with torch.no_grad():

@@ -11,9 +11,8 @@ from nlm.functional.head import memory
 from nlm.functional.head.arguments import launchers
 from nlm.functional.head.head_op import OPS
 from nlm.functional.head.memory import Needs
-from nlm.functional.head.options import Options
 from nlm.functional.head.shards import Local, Shard, log_shares
-from nlm.kernels.head.operands import MAX_LOGIT_SCALE, Head, Randomness, aligned
+from nlm.kernels.head.operands import MAX_LOGIT_SCALE, Filters, Head, Randomness, aligned
 
 PROBES = 16  # thresholds that one exchange tries
 COPIES = 12  # of a shard's logits that sampling holds, at the most
@@ -54,10 +53,11 @@ def _least_kept(shard: Shard, rising: Tensor, amounts: Tensor, bound: Tensor | f
     return (low + 1).view(torch.float32)
 
 
-def _filtered(shard: Shard, p: Tensor, options: Options) -> Tensor:
+def _filtered(shard: Shard, p: Tensor, filters: Filters) -> Tensor:
     """`p` is relative to the likeliest class of all. Classes that tie at a filter's edge all
     stay."""
-    top_k, top_p, least = options.top_k, options.top_p, p.new_zeros(len(p), 1)
+    top_k, top_p, min_p = (each[:, None] if isinstance(each, Tensor) else each for each in filters)
+    least = p.new_zeros(len(p), 1)
     if top_k is not None or top_p is not None:
         rising = p.sort().values
         if top_k is not None:
@@ -66,7 +66,7 @@ def _filtered(shard: Shard, p: Tensor, options: Options) -> Tensor:
             kept = rising.where(rising >= least, 0)
             bound = top_p * shard.gather(kept.sum(1, keepdim=True)).sum(0)
             least = torch.maximum(least, _least_kept(shard, rising, kept, bound))
-    return p.where(p >= least.clamp(min=options.min_p or 0.0), 0)
+    return p.where(p >= least.clamp(min=0.0 if min_p is None else min_p), 0)
 
 
 def _draw(mass: Tensor, uniform: Tensor) -> Tensor:
@@ -78,12 +78,12 @@ def _draw(mass: Tensor, uniform: Tensor) -> Tensor:
 
 
 def _sample_rows(
-    shard: Shard, head: Head, options: Options, randomness: Randomness
+    shard: Shard, head: Head, kernels: bool, randomness: Randomness, filters: Filters
 ) -> tuple[Tensor, Tensor]:
     N, V = len(head.x), len(head.weight)
     padded = head.x.new_empty((N, aligned(max(V, 1))), dtype=acc_dtype(head.x.dtype))
     if V:
-        launchers(options.kernels).lse_forward(head, None, padded)
+        launchers(kernels).lse_forward(head, None, padded)
     logits = padded[:, :V] if V else padded[:, :1].fill_(-torch.inf)
     logit_scale = logits.new_full((N,), head.logit_scale)
     if randomness.temperature is not None:
@@ -92,7 +92,7 @@ def _sample_rows(
     log_p = logits.sub_(max_logit[:, None]).mul_(logit_scale.clamp(max=MAX_LOGIT_SCALE)[:, None])
     p = log_p.exp().float()
     greedy = randomness.uniform[:, :1] < 0
-    kept = _filtered(shard, p, options).where(~greedy | (log_p == 0), 0)
+    kept = _filtered(shard, p, filters).where(~greedy | (log_p == 0), 0)
     drawn = _draw(kept, randomness.uniform[:, 0])
     own = [kept.sum(1), log_p.exp().sum(1), log_p.gather(1, drawn)[:, 0], randomness.uniform[:, 1]]
     mass, total, chosen, uniform = shard.gather(torch.stack(own, 1)).permute(2, 1, 0)
@@ -104,7 +104,7 @@ def _sample_rows(
 
 
 @torch_private.disable_compiler
-def sample(local: Local, randomness: Randomness) -> list[Tensor]:
+def sample(local: Local, randomness: Randomness, filters: Filters) -> list[Tensor]:
     """Each rank draws from its own classes, and a shard is then drawn by its mass."""
     shard, x, chunks = local.shard, local.inputs.x, []
     options = local.options._replace(kernels=takes_kernels(x, x.dtype))
@@ -114,6 +114,7 @@ def sample(local: Local, randomness: Randomness) -> list[Tensor]:
     work = OPS[options.op](local.inputs, options).work._replace(V=shard.largest, needs=needs)
     with torch.autocast(x.device.type, enabled=False):
         for rows in spans(len(x), memory.forward_rows(work)):
-            chunks.append(_sample_rows(shard, head.tokens(rows), options, randomness.tokens(rows)))
+            own = (randomness.tokens(rows), filters.tokens(rows))
+            chunks.append(_sample_rows(shard, head.tokens(rows), options.kernels, *own))
     empty = (x.new_empty(0, dtype=torch.int64), x.new_empty(0, dtype=acc_dtype(x.dtype)))
     return [torch.cat(parts) for parts in zip(empty, *chunks, strict=True)]

@@ -43,7 +43,16 @@ def _empty_results(
     return [torch.empty((N, size), dtype=weight.dtype, device=x.device) for size in widths]
 
 
-@opaque(_empty_results)
+def _flops(x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, *_: Any) -> int:
+    return 2 * len(x if ids is None else ids) * weight.numel()
+
+
+def _backward_flops(*arguments: Any) -> int:
+    *_, (needs_dx, needs_dw, _) = arguments
+    return _flops(*arguments) * (needs_dx + needs_dw)
+
+
+@opaque(_empty_results, _flops)
 def activated_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, activation: str, save: bool
 ) -> list[Tensor]:
@@ -61,7 +70,7 @@ def _empty_gradients(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> list[T
     return [torch.empty(t.shape, dtype=t.dtype, device=x.device) for t, want in tensors if want]
 
 
-@opaque(_empty_gradients)
+@opaque(_empty_gradients, _backward_flops)
 def activated_backward(
     x: Tensor,
     weight: Tensor,

@@ -4,9 +4,11 @@ To the compiler a layer is one op on either backend. A traced loop would compile
 length.
 """
 
+import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from nlm.fallback.recurrent import time_loop as fallback
@@ -40,6 +42,11 @@ def run_layer(layer: Layer, cells: bool, backend: str) -> list[Tensor]:
     return recurrent_layer(x, rest, layer.cell, layer.batch_first, cells, backend, False)
 
 
+def _settings() -> tuple:
+    """What decides whether the multi-SM kernel may run."""
+    return os.environ.get("NLM_MULTI_SM_RNN"), dist.is_available() and dist.is_initialized()
+
+
 def _present(saved: Saved) -> list[Tensor]:
     return [tensor for tensor in saved if tensor is not None]
 
@@ -52,7 +59,18 @@ def _empty_results(
     return passes.empty_results(layer, cells) + saved
 
 
-@opaque(_empty_results)
+def _flops(x: Tensor, rest: list[Any], wanted: list[bool] | None = None) -> int:
+    """Of forward, or of backward given what is `wanted`. Every step's dh is needed."""
+    w, tokens = from_flat((x, *rest), "", False).weights, x.shape[:-1].numel()
+    gemms = [1, 1, 1]
+    if wanted is not None:
+        want: Any = from_flat(wanted, "", False)
+        gemms = [want.x + want.weights.w_ih, 1 + want.weights.w_hh, 1 + want.weights.w_hr]
+    counted = zip((w.w_ih, w.w_hh, w.w_hr), gemms, strict=True)
+    return 2 * tokens * sum(weight.numel() * n for weight, n in counted if weight is not None)
+
+
+@opaque(_empty_results, lambda x, rest, *_: _flops(x, rest), _settings)
 def recurrent_layer(
     x: Tensor,
     rest: list[Tensor | None],
@@ -77,7 +95,7 @@ def _empty_gradients(x: Tensor, rest: list[Any], *others: Any) -> list[Tensor]:
     return [t.new_empty(t.shape) for t, want in zip((x, *rest), others[-1], strict=True) if want]
 
 
-@opaque(_empty_gradients)
+@opaque(_empty_gradients, lambda x, rest, *others: _flops(x, rest, wanted=others[-1]), _settings)
 def recurrent_layer_backward(
     x: Tensor,
     rest: list[Tensor | None],

@@ -43,7 +43,12 @@ def _empty_state(
     return results
 
 
-@opaque(_empty_state)
+def _forward_flops(x: Tensor, rest: list[Any], *_: Any) -> int:
+    step = Step._make((x, *rest))
+    return 2 * len(x) * (step.w_ih.numel() + step.w_hh.numel())
+
+
+@opaque(_empty_state, _forward_flops)
 def recurrent_step(
     x: Tensor, rest: list[Tensor | None], cell: str, dtype: torch.dtype, save: bool
 ) -> list[Tensor]:
@@ -65,7 +70,15 @@ def _empty_gradients(
     ]
 
 
-@opaque(_empty_gradients)
+def _backward_flops(
+    z: Tensor, upstream: list[Tensor], operands: list[Any], cell: str, wanted: list[Any]
+) -> int:
+    step, want = Step._make(operands), Step._make(wanted)
+    of_input, of_state = (step.w_ih.numel(), step.w_hh.numel())
+    return 2 * len(z) * int(of_input * (want.x + want.w_ih) + of_state * (want.h + want.w_hh))
+
+
+@opaque(_empty_gradients, _backward_flops)
 def recurrent_step_backward(
     z: Tensor, upstream: list[Tensor], operands: list[Tensor | None], cell: str, wanted: list[bool]
 ) -> list[Tensor]:

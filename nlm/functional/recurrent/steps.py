@@ -9,6 +9,7 @@ from nlm.functional.backends import takes_kernels
 from nlm.functional.checks import ArgumentError, check_shape, common_dtype
 from nlm.functional.recurrent.arguments import check_memory, check_resets, split_state
 from nlm.functional.recurrent.step_ops import on_kernels
+from nlm.functional.replay import replayed
 from nlm.functional.wiring import ranged
 from nlm.kernels.recurrent.operands import CELLS, Step
 
@@ -88,6 +89,7 @@ def lstm_step(
     return take_step("lstm", input, hx, weight_ih, weight_hh, bias_ih, bias_hh, resets)
 
 
+@replayed
 def take_step(
     cell: str,
     input: Tensor,

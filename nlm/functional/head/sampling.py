@@ -1,0 +1,218 @@
+"""Sampling, from one read of the weight."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nlm.common.gemm import acc_dtype
+from nlm.functional.checks import (
+    ArgumentError,
+    ArgumentTypeError,
+    check_tensor,
+    check_values,
+)
+from nlm.functional.head import arguments, driver, sharded_decoding
+from nlm.functional.head.memory import Needs
+from nlm.functional.head.options import Inputs, Options
+from nlm.functional.head.shards import Local, localise
+from nlm.functional.head.topk import DecodingOp, count_of_classes
+from nlm.functional.replay import replayed
+from nlm.kernels.head.operands import (
+    Filters,
+    Randomness,
+    Rows,
+    aligned,
+)
+
+# SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers.
+GOLDEN, MIX_1, MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
+
+
+class Sample(NamedTuple):
+    tokens: Tensor
+    logprobs: Tensor
+
+
+def linear_sample(
+    input: Tensor,
+    linear_weight: Tensor,
+    *,
+    top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = None,
+    min_p: float | Tensor | None = None,
+    generator: torch.Generator | None = None,
+    seed: Tensor | None = None,
+    linear_bias: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    softcap: float | None = None,
+    memory_budget: int | str | None = None,
+) -> Sample:
+    """Draw one class for each token from `softmax(logits)`, the logits being `linear_softmax`'s.
+
+    A `temperature` of 0 takes the likeliest class. The filters apply in turn: the `top_k` likeliest
+    classes, the fewest of those that hold `top_p` of their probability, and those at least `min_p`
+    as likely as the first. For an `input` of (..., D), each of these four is a number, or a tensor
+    of (...). With `seed`, integers (...), a token's random numbers depend only on its own seed.
+
+    `.tokens` and `.logprobs` are (...), and have no gradient. The log-probabilities are those
+    before the filters, and at a temperature of 1 for a greedy token. A token whose logits hold a
+    NaN, or whose classes are all banned, gives -1 and NaN.
+
+    >>> linear_sample(torch.ones(1), torch.tensor([[0.0], [2.0], [1.0]]), top_p=0.5)
+    Sample(tokens=tensor(1), logprobs=tensor(-0.4076))
+    """
+    head = (input, linear_weight, linear_bias)
+    choice = (temperature, top_k, top_p, min_p)
+    return _sample(head, choice, generator, seed, softcap, memory_budget)
+
+
+@replayed
+def _sample(
+    head: tuple,
+    choice: tuple,
+    generator: torch.Generator | None,
+    seed: Tensor | None,
+    softcap: float | None,
+    memory_budget: int | str | None,
+) -> Sample:
+    temperature, top_k, top_p, min_p = choice
+    shard, (input, linear_weight, linear_bias) = localise(*head)
+    x, weight, bias = arguments.operands("linear_sample", input, linear_weight, linear_bias)
+    x, weight, bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
+    V, shape = shard.V if shard else weight.shape[0], input.shape[:-1]
+    if V == 0:
+        raise ArgumentError(
+            f"linear_weight has shape {tuple(weight.shape)}, and needs a class to draw"
+        )
+
+    def split(name: str, value: Any, integers: bool = False) -> tuple[Any, Tensor | None]:
+        """A number, or else one for each token."""
+        if not isinstance(value, Tensor):
+            return value, None
+        if integers:
+            arguments.check_ids(name, value, x)
+        each = value.detach().expand(shape) if value.dim() == 0 else value.detach()
+        return None, arguments.constant(name, each, shape, "input's tokens", x)
+
+    one_temperature, temperatures = split("temperature", temperature)
+    (one_k, top_ks), (one_p, top_ps) = split("top_k", top_k, True), split("top_p", top_p)
+    one_min_p, min_ps = split("min_p", min_p)
+    one_k = V if one_k is None else count_of_classes("top_k", one_k, 1, V)
+    one_p = 1 if one_p is None else arguments.number("top_p", one_p, 0, 1)
+    one_min_p = 0 if one_min_p is None else arguments.number("min_p", one_min_p, 0, 1)
+    greedy = temperatures is None and arguments.number("temperature", one_temperature, 0) == 0
+    _, seeds = split("seed", None if seed is None else check_tensor("seed", seed), True)
+    if generator is not None:
+        _check_generator(generator, x, seeds)
+
+    options = arguments.options_for("sample", one_temperature or 1.0, softcap, memory_budget)
+    inputs = Inputs(x, weight, bias, uniform=_uniform(x, greedy, generator, seeds))
+    if not greedy:
+        options = options._replace(
+            top_k=None if one_k == V else one_k, top_p=None if one_p == 1 else one_p,
+            min_p=one_min_p or None, batch_invariant=seeds is not None,
+        )  # fmt: skip
+        inputs = inputs._replace(
+            temperatures=temperatures, top_ks=top_ks, top_ps=top_ps, min_ps=min_ps
+        )
+    if shard is None:
+        results = driver.run(inputs, options)
+    else:
+        local = Local(shard, inputs, options)
+        results = sharded_decoding.sample(local, _randomness(inputs), _filters(inputs, options, V))
+    return Sample(*(values.view(shape) for values in results))
+
+
+def _check_generator(generator: object, x: Tensor, seeds: Tensor | None) -> None:
+    if seeds is not None:
+        raise ArgumentError("generator is given, and must be None with a seed for each token")
+    if not isinstance(generator, torch.Generator):
+        raise ArgumentTypeError(
+            f"generator is a {type(generator).__name__}, and must be a torch.Generator"
+        )
+    if generator.device.type != x.device.type and not x.is_meta:
+        raise ArgumentError(f"generator is on {generator.device}, and needs {x.device} like input")
+
+
+def _mixed(z: Tensor) -> Tensor:
+    def folded(z: Tensor, bits: int) -> Tensor:
+        return z ^ (z >> bits & (1 << 64 - bits) - 1)  # the mask makes the shift a logical one
+
+    return folded(folded(folded(z, 30) * MIX_1, 27) * MIX_2, 31)
+
+
+def _uniform(
+    x: Tensor, greedy: bool, generator: torch.Generator | None, seeds: Tensor | None
+) -> Tensor:
+    size, dtype = (x.shape[0], 3), acc_dtype(x.dtype)
+    if greedy:
+        return torch.full(size, -1.0, dtype=dtype, device=x.device)
+    if seeds is not None:  # the top 24 bits of SplitMix64's first three numbers
+        states = seeds.long()[:, None] + torch.arange(1, 4, device=x.device) * GOLDEN
+        return (_mixed(states) >> 40 & 2**24 - 1).to(dtype) / 2**24
+    if generator is None:  # the compiler takes no `generator`, not even None
+        return torch.rand(size, dtype=dtype, device=x.device)
+    return torch.rand(size, dtype=dtype, device=x.device, generator=generator)
+
+
+def _randomness(inputs: Inputs) -> Randomness:
+    uniform, temperatures = inputs.uniform, inputs.temperatures
+    assert uniform is not None
+    if temperatures is None:
+        return Randomness(uniform, None)
+    temperatures = temperatures.to(uniform.dtype)
+    valid = (temperatures >= 0) & (temperatures < math.inf)
+    check_values("temperature", temperatures, valid, "must be finite and at least 0")
+    greedy = temperatures == 0
+    return Randomness(uniform.masked_fill(greedy[:, None], -1), temperatures.masked_fill(greedy, 1))
+
+
+def _filters(inputs: Inputs, options: Options, V: int) -> Filters:
+    def checked(name: str, values: Tensor | None, least: int, most: int, dtype: torch.dtype) -> Any:
+        if values is None:
+            return getattr(options, name)
+        values = values.to(dtype).contiguous()
+        valid = (values >= least) & (values <= most)
+        check_values(name, values, valid, f"must be from {least} to {most}")
+        return values
+
+    return Filters(
+        checked("top_k", inputs.top_ks, 1, V, torch.int64),
+        checked("top_p", inputs.top_ps, 0, 1, torch.float32),
+        checked("min_p", inputs.min_ps, 0, 1, torch.float32),
+    )
+
+
+class SampleOp(DecodingOp, name="sample"):
+    """A pure function of `inputs.uniform`, so PyTorch's generators serve seeds and CUDA graphs."""
+
+    def needs(self) -> Needs:
+        inputs, options = self.inputs, self.options
+        given = (inputs.top_ks, inputs.top_ps, inputs.min_ps)
+        numbers = (options.top_k, options.top_p, options.min_p)
+        self.filtered = any(each is not None for each in (*given, *numbers))
+        sorts = inputs.top_ks is not None or not (options.kernels or options.top_k)
+        return self.needs_for(options.top_k or 0, copies=self.filtered * (12 if sorts else 1))
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.randomness = _randomness(self.inputs)
+        self.filters = _filters(self.inputs, self.options, self.work.V)
+
+    def forward(self, rows: Rows, store: list[Tensor]) -> None:
+        head, randomness = self.head.tokens(rows), self.randomness.tokens(rows)
+        padded = self.empty(len(head.x), aligned(self.work.V)) if self.filtered else None
+        stats = self.launch.lse_forward(head, randomness, padded)
+        if padded is not None:
+            logits, filters, ids = padded[:, : self.work.V], self.filters.tokens(rows), None
+            if isinstance(filters.top_k, Tensor):  # to learn the largest would mean waiting
+                ids = logits.argsort(dim=1, descending=True, stable=True)
+            elif filters.top_k:
+                _, ids = self.launch.topk(logits, stats, filters.top_k)
+            self.launch.rejection_sample(logits, stats, randomness, ids, filters)
+        self.chunks.append((stats.tokens, stats.logprobs))
+
+    def empty_results(self) -> list[Tensor]:
+        return [self.empty(self.work.N, dtype=torch.int64), self.empty(self.work.N)]
