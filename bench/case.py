@@ -37,6 +37,9 @@ class Case:
     resets: bool = False
     layer_norm: bool = False
     packed: bool = False
+    lengths: bool = False  # a padded batch, which PyTorch packs and pads again
+    autocast: bool = False  # a layer's, to bfloat16
+    compiled: bool = False  # nlm's layer is under torch.compile, and PyTorch's is not
     memory_budget: int | None = None
 
     @property

@@ -101,6 +101,7 @@ GPU_DEFAULT, GPU_CASES = ops_in_turn(_MAIN), ops_in_turn(_MAIN) + ops_in_turn(_F
 
 _CPU = Case("cpu", LOSS, 2048, 256, 32_000, "float32")
 _CPU_DECODE = replace(_CPU, name="cpu-decode-16", op=SOFTMAX, rows=16, backward=False)
+_CPU_BFLOAT16 = Case("cpu-bfloat16", LOSS, 512, 768, 50_257)
 CPU_DEFAULT = [
     _CPU,
     replace(_CPU, name="cpu-scoring-512", op=LOGPROBS, rows=512),
@@ -126,6 +127,18 @@ CPU_CASES = [
     replace(_CPU, name="cpu-distil", op=KL),
     _step("rnn", 64, 256, True, "float32"),
     _layer("cpu-packed", "lstm", 20, 200, 35, packed=True, dtype="float32"),
+    _layer("cpu-lengths", "lstm", 20, 200, 35, lengths=True, dtype="float32"),
+    _layer("cpu-bfloat16", "lstm", 20, 200, 35),
+    _layer("cpu-autocast", "lstm", 20, 200, 35, autocast=True, dtype="float32"),
+    _layer("cpu-compiled", "lstm", 20, 200, 35, compiled=True, dtype="float32"),
+    _layer("cpu-token", "lstm", 1, 256, 1, backward=False, dtype="float32"),
+    *(_step(kind, 1, 256, False, "float32") for kind in GATES),
+    _CPU_BFLOAT16,
+    *(
+        replace(_CPU_BFLOAT16, name=f"cpu-bfloat16-{name}-{N}", rows=N, backward=False, **changes)
+        for name, changes in (("decode", {"op": SOFTMAX}), ("topk", {"op": TOPK, "top_k": 50}))
+        for N in (1, 16)
+    ),
     _layer("cpu-normalised", "lstm", 20, 200, 35, layer_norm=True, dtype="float32"),
 ]
 

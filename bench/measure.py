@@ -36,6 +36,7 @@ def measure(
     """
     op = OPS[case.op]
     rounding = torch.float16 if takes_tf32(case, device) else case.torch_dtype  # the same bits
+    rounding = torch.bfloat16 if case.autocast else rounding
     tensors = op.tensors(case, device)
     judge = op.judge(case, tensors)
     graphed = case.graph and device.type == "cuda"

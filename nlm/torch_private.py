@@ -93,6 +93,10 @@ def onednn_linear(a: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
 
 
+def weight_names(layers: nn.RNNBase) -> list[str]:
+    return layers._flat_weights_names
+
+
 def call_override(module: nn.Module) -> Callable | None:
     """What calling `module` runs in place of its hooks and forward. `module.compile` sets one."""
     return module._compiled_call_impl

@@ -56,10 +56,13 @@ def filled(module: Any, tensors: Tensors) -> Any:
     return module
 
 
+def _lengths(case: Case) -> Tensor:
+    """They fall evenly from T to T / 2."""
+    return torch.linspace(case.steps, (case.steps + 1) // 2, case.rows).round().long()
+
+
 def _batch_sizes(case: Case) -> Tensor:
-    """Of sequences whose lengths fall evenly from T to T / 2."""
-    lengths = torch.linspace(case.steps, (case.steps + 1) // 2, case.rows).round()
-    return (lengths > torch.arange(case.steps)[:, None]).sum(1)
+    return (_lengths(case) > torch.arange(case.steps)[:, None]).sum(1)
 
 
 def inputs(case: Case, values: Values) -> Tensors:
@@ -88,6 +91,15 @@ def _called(library: Any, case: Case, tensors: Tensors) -> Forward:
         packed = PackedSequence(x, _batch_sizes(case))
         return lambda: module(packed, hx)[0].data
     options = {"resets": tensors["resets"]} if case.resets else {}
+    if case.lengths and library is nn:
+        lengths = _lengths(case)
+        return lambda: pad_packed_sequence(module(pack_padded_sequence(x, lengths), hx)[0])[0]
+    if case.lengths:
+        options["lengths"] = _lengths(case).to(x.device)
+    if case.compiled and library is nlm:
+        module = torch.compile(module, fullgraph=True)
+    if case.autocast:
+        module = torch.autocast(x.device.type, torch.bfloat16)(module)
     return lambda: module(x, hx, **options)[0]
 
 
@@ -135,6 +147,8 @@ def formula(case: Case, tensors: Tensors) -> Forward:
     if case.op in STEPS:
         return lambda: sequences.step(cell, tensors["input"], _state(tensors), tensors)
     arguments: dict[str, Any] = dict(tensors)
+    if case.lengths:
+        arguments["lengths"] = _lengths(case).to(tensors["input"].device)
     if not case.packed:
         return lambda: sequences.layers(cell, **arguments)[0]
     x, lengths = pad_packed_sequence(PackedSequence(tensors["input"], _batch_sizes(case)))

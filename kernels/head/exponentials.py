@@ -49,7 +49,7 @@ def nlm_exponentials(
     weighted: tl.tensor, D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_D: tl.constexpr, NUM_SUBTILES: tl.constexpr, PRECISION: tl.constexpr,
     TMA_LOADS: tl.constexpr, TMA_STORES: tl.constexpr, ALIGN: tl.constexpr,
-    PERSISTENT: tl.constexpr, FAST_TANH: tl.constexpr, LOG: tl.constexpr,
+    PERSISTENT: tl.constexpr, FAST_TANH: tl.constexpr, LOG: tl.constexpr, EVEN_V: tl.constexpr,
 ) -> None:  # fmt: skip
     """E = exp((logit - shift) * logit_scale), and its sum along each row of each tile.
 
@@ -80,7 +80,10 @@ def nlm_exponentials(
         mean = tl.zeros((BLOCK_N,), tl.float32)
         lane = tl.arange(0, SUBTILE)
         for i in tl.static_range(NUM_SUBTILES):
-            logit = capped_logits(biased[i], V - v0 - i * SUBTILE, bias, softcap, FAST_TANH)
+            if EVEN_V:  # no tile has an edge to mask
+                logit = cap(biased[i], softcap, FAST_TANH)
+            else:
+                logit = capped_logits(biased[i], V - v0 - i * SUBTILE, bias, softcap, FAST_TANH)
             if smoothing_weight is not None:
                 vocab_id = v0 + i * SUBTILE + lane
                 finite = cap(biased[i], softcap, FAST_TANH)
@@ -163,5 +166,7 @@ def exponentials(
         nlm_exponentials, head, tile, out, target, None if epilogue.store_logits else target_logit,
         epilogue.smoothing_weight, partials.shifts, partials.sums, partials.maxima,
         partials.argmaxes, partials.moments, partials.weighted, LOG=epilogue.store_logits,
+        # Without a cap, Triton 3.9 spends more on keeping the target's mask than the edge's costs.
+        EVEN_V=head.softcap is not None and len(head.weight) % tile.block_n == 0,
     )  # fmt: skip
     return partials

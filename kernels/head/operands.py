@@ -35,6 +35,7 @@ class Head(NamedTuple):
     offset: int = 0  # the token id of the weight's first row
     batch_invariant: bool = False  # take the same tile, and so give a token the same bits, at any N
     no_budget: bool = False  # no budget was set, so the fallback may spend memory on speed
+    exact_top: int | None = None  # if only a row's highest few logits need float32's accuracy
 
     @property
     def logit_scale(self) -> float:

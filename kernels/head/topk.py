@@ -26,12 +26,14 @@ def _keys(values: tl.tensor, inside: tl.tensor) -> tl.tensor:
 def _keep_highest(keys: tl.tensor, ids: tl.tensor, k: tl.tensor, out: tl.tensor) -> None:
     """Write the `ids` of the k highest keys to `out`, in their order. Earlier ones win ties.
 
-    The k-th key is found a bit at a time, by counting.
+    A threshold is found a bit at a time, by counting. It stops as soon as just k keys reach it, so
+    only a tie at the k-th key takes every bit.
     """
-    kth = tl.where(tl.sum((keys >= 0).to(tl.int32)) >= k, 0, MIN_KEY).to(tl.int32)
-    for bit in range(31):
-        trial = kth + (0x40000000 >> bit)
-        kth = tl.where(tl.sum((keys >= trial).to(tl.int32)) >= k, trial, kth)
+    reach = tl.sum((keys >= 0).to(tl.int32))
+    kth, bit = tl.where(reach >= k, 0, MIN_KEY).to(tl.int32), 0x40000000
+    while (bit > 0) & (reach != k):
+        reach = tl.sum((keys >= kth + bit).to(tl.int32))
+        kth, bit = tl.where(reach >= k, kth + bit, kth), bit >> 1
     ties = k - tl.sum((keys > kth).to(tl.int32))
     kept = (keys > kth) | (keys == kth) & (tl.cumsum((keys == kth).to(tl.int32)) <= ties)
     tl.store(out + tl.cumsum(kept.to(tl.int32)) - 1, ids, kept)

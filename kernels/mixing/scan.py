@@ -13,8 +13,9 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import LOG2_E, indices
 from nlm.kernels.mixing.operands import CHUNK, Scan
-from nlm.kernels.runtime.gpus import gpu_of
+from nlm.kernels.runtime.gpus import GPUSpec, gpu_of
 from nlm.kernels.runtime.launch import count_tiles, launch, power_of_two
+from nlm.kernels.runtime.tiles import Problem, Tile, choose
 
 SHORT = 4  # the chunk of a scan that is no longer, such as one token's
 CHANNELS = 16
@@ -140,21 +141,33 @@ def nlm_scan_backward(
     tl.store(dD + row * H + j, to_skip, j < H)
 
 
-def _launch_shape(scan: Scan, registers: int) -> tuple[tuple[int, int], tuple[int, ...], dict]:
-    """The grid, the sizes and constants, and the options: two values of state for each thread."""
-    (B, T, H), S = scan.x.shape, scan.A.shape[1]
-    states = power_of_two(S, 4)
+def candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
+    """Channels by states by steps. The rule's tile has two values of state for each thread.
+
+    With eight, a usual tile is one warp and needs few barriers or none, but an SM holds fewer.
+    """
+    states = power_of_two(problem.depth, 4)
     channels = max(min(CHANNELS, 1024 // states), 1)
-    sizes = (T, H, S, channels, states, SHORT if T <= SHORT else CHUNK)
-    options = {"num_warps": min(max(channels * states // 64, 1), 8), "num_stages": 1}
-    if options["num_warps"] <= 4 and not gpu_of(scan.x.device).is_amd:
-        options["maxnreg"] = registers  # left alone, ptxas spills to reach fewer
-    return (B, count_tiles(H, channels)), sizes, options
+    warps = (min(max(channels * states // (32 * values), 1), 8) for values in (2, 8))
+    return tuple(Tile(channels, states, CHUNK, count, 1) for count in dict.fromkeys(warps))
+
+
+def _launch_shape(scan: Scan, backward: bool) -> tuple[tuple[int, int], tuple[int, ...], dict]:
+    """The grid, the sizes and constants, and the options."""
+    (B, T, H), S, gpu = scan.x.shape, scan.A.shape[1], gpu_of(scan.x.device)
+    tile = choose(candidates, gpu, Problem("scan" + "-backward" * backward, scan.x.dtype, 0, S))
+    sizes = (T, H, S, tile.block_m, tile.block_n, SHORT if T <= SHORT else CHUNK)
+    # A product that is fused into a sum across lanes rounds otherwise in each lane, and the lanes
+    # then store different values to one address. The kernels write out their own multiply-adds.
+    options = {"num_warps": tile.num_warps, "num_stages": 1, "enable_fp_fusion": False}
+    if tile.num_warps <= 4 and not gpu.is_amd:  # left alone, ptxas spills to reach fewer registers
+        options["maxnreg"] = 255 if backward or tile.num_warps == 1 else 128
+    return (B, count_tiles(H, tile.block_m)), sizes, options
 
 
 def scan(operands: Scan, y: Tensor, final: Tensor, kept: Tensor | None) -> None:
     """Fill `y`, `final`, and `kept` with the state before each chunk. All are contiguous."""
-    grid, sizes, options = _launch_shape(operands, registers=128)
+    grid, sizes, options = _launch_shape(operands, backward=False)
     launch(nlm_scan, grid, y.device, *operands, y, final, kept, *sizes, **options)
 
 
@@ -162,10 +175,7 @@ def scan_backward(operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor) -> list[
     """The gradients of x, delta, A, B, C and D. The float32 `dh` becomes that of the first
     state."""
     x, delta, _, B, *_ = operands
-    grid, sizes, options = _launch_shape(operands, registers=255)
-    # A product that is fused into a sum across lanes rounds otherwise in each lane, and the lanes
-    # then store different values to one address. The kernel writes out its own multiply-adds.
-    options["enable_fp_fusion"] = False
+    grid, sizes, options = _launch_shape(operands, backward=True)
 
     def empty(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=x.device)

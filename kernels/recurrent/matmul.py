@@ -25,9 +25,7 @@ class MatmulConfig:
     block_k: int  # how much of it one `tl.dot` takes
     split_k: int
     precision: str
-    prefetch: int = (
-        0  # how many chunks of the operand are in flight while resident weights multiply
-    )
+    prefetch: int = 0  # chunks of the operand in flight while resident weights multiply
 
 
 class Operand(NamedTuple):

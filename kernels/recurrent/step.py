@@ -115,7 +115,7 @@ def step_forward(
         nlm_step, (count_tiles(B, tile.block_m), count_tiles(H, tile.block_n)), device,
         Step(x, h, c, w_ih, w_hh, _contiguous(b_ih), _contiguous(b_hh), _contiguous(resets)),
         strides, new_h, new_c, z, B, FUNCTIONS[cell][0], CELLS[cell],
-        MatmulConfig(D, tile.block_k, 1, precision), MatmulConfig(H, tile.block_k, 1, precision),
+        *(MatmulConfig(K, tile.block_k, tile.splits, precision) for K in (D, H)),
         tile.block_m, tile.block_n, row_alignment(*(strides[i][0] for i in (0, 1, 3, 4))),
         **tile.options(gpu_of(device)),
     )  # fmt: skip

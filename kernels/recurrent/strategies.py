@@ -96,6 +96,9 @@ def candidates(gpu: GPUSpec, shape: Shape) -> list[Tile]:
         if gates * rows * units <= 2048 and units < shape.H and (rows == 16 or shape.B > 16)
     ]
     multi_sm = sorted((tile for tile in multi_sm if waves(tile) <= MAX_WAVES), key=waves)
+    if not gpu.is_amd:  # half the rows halve what each SM reads in a step, and need twice the SMs
+        halves = [replace(tile, block_m=8) for tile in multi_sm if tile.block_m == 16]
+        multi_sm += [tile for tile in halves if waves(tile) == 1]
     resident = [t for t in (single_sm, *multi_sm) if _shared_bytes(shape, t) <= gpu.shared_memory]
 
     stages = 2 if gpu.is_amd else 3

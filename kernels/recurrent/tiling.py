@@ -1,10 +1,12 @@
 """Which tile a recurrent step takes."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from nlm.kernels.recurrent.operands import CELLS
-from nlm.kernels.runtime.gpus import GPUSpec, gpu_of
+from nlm.kernels.runtime.gpus import KIB, GPUSpec, gpu_of
 from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
 
 ELMAN = "elman"  # what tuned tables call the cells of one gate
@@ -23,7 +25,13 @@ def candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
         return (Tile(64, 32 if gated else 64, depth // 4, num_warps=4, num_stages=stages),)
     narrow = Tile(16, 16, depth, num_warps=2, num_stages=stages + (not gated))
     broad = Tile(16, 32, depth // 2 if gated else depth, num_warps=4, num_stages=stages)
-    return (narrow, broad) if gated else (broad, narrow)
+    # 16 rows are one warp's work, so without split-K both of the narrow tile's would do all of it.
+    shared = replace(narrow, splits=2)
+    deep = Tile(16, 8 if problem.rows == 16 else 16, 2 * depth, 4, stages, splits=4)
+    if gpu.is_amd:
+        return (narrow, broad) if gated else (broad, narrow)
+    rest = (narrow, deep) if gpu.shared_memory >= 160 * KIB else (narrow,)
+    return (shared, broad, *rest) if gated else (broad, shared, *rest)
 
 
 def problem_of(cell: str, operands: tuple[Tensor, ...], rows: int, H: int) -> Problem:

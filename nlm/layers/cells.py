@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nlm.functional.checks import check_flag
+from nlm.functional.recurrent import plain_cpu
 from nlm.functional.recurrent.normalised_step import normalised_step
 from nlm.functional.recurrent.steps import check_nonlinearity, take_step
 from nlm.kernels.recurrent.operands import CELLS
@@ -39,7 +40,9 @@ class _Cell(nn.RNNCellBase):
             parameters = {name: getattr(self, name) for name in (*names, *_norm_names(cell))}
             return normalised_step(cell, input, hx, parameters, resets)
         weights = (self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
-        return take_step(cell, input, hx, *weights, resets)
+        H = self.hidden_size
+        state = plain_cpu.step(cell, input, hx, weights, H) if resets is None else None
+        return take_step(cell, input, hx, *weights, resets) if state is None else state
 
 
 def _norm_names(cell: str) -> tuple[str, ...]:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from nlm import torch_private
 from nlm.functional.checks import ArgumentError, check_flag
+from nlm.functional.recurrent import plain_cpu
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
 from nlm.functional.recurrent.steps import check_nonlinearity
@@ -93,6 +95,11 @@ class Recurrent(nn.RNNBase):
     def _run(
         self, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None, cells: bool
     ) -> Any:
+        options = self.layer_norm or self.zoneout or self.weight_dropout or cells
+        if not options and lengths is None and resets is None and not torch.compiler.is_compiling():
+            weights = [getattr(self, name) for name in torch_private.weight_names(self)]
+            if results := plain_cpu.layers(self, input, hx, weights):
+                return results
         stack = self._stack()
         sequences = read_sequences(input, self.input_size, self.batch_first, lengths, resets)
         # Pruning, parametrizations and `functional_call` all replace the attributes.

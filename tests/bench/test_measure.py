@@ -78,10 +78,10 @@ def test_a_topk_of_the_wrong_words_is_wrong():
     assert judge([logprobs, ids]) < 1e-6 < 0.1 < judge([logprobs, ids.flip(1)])
 
 
-PRODUCTS = ["llama3-8b", "scoring", "distil", "decode-16", "gru-step-64x256", "agent-lstm"]
+MATMULS = ["llama3-8b", "scoring", "distil", "decode-16", "gru-step-64x256", "agent-lstm"]
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_declared_operations_are_those_that_pytorch_counts(name):
     case = kind_of(next(case for case in cases.GPU_CASES if case.name == name))
     op = OPS[case.op]

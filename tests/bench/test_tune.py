@@ -38,7 +38,7 @@ def named(*names):
     return [case for case in GPU_CASES if case.name in names]
 
 
-def test_each_problem_is_searched_once_and_both_walks_are():
+def test_each_problem_is_searched_once_and_both_directions_are():
     searches = tune.searches_for(named("llama3-8b", "finetune", "step-1x256", "wide-gru"), H100)
     assert [(s.problem.kernel, s.case.graph) for s in searches] == [
         ("head", False), ("elman", True), ("gru-layer-forward", False),

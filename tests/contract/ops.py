@@ -153,7 +153,7 @@ class Op:
 
 @contextlib.contextmanager
 def with_strategy(strategy):
-    """Walk in one strategy, at sizes that would choose another."""
+    """Run in one strategy, at sizes that would choose another."""
     if not HAS_TRITON:
         yield
         return

@@ -35,7 +35,7 @@ def test_empty_tiny_and_prime_sizes(op, route, size):
 
 
 @each(HEADS)
-def test_so_many_tokens_that_the_bias_shares_the_weights_product(op, route):
+def test_so_many_tokens_that_the_bias_shares_the_weights_matmul(op, route):
     check(op, route, op.tensors(route, torch.bfloat16, (50, 8, 75)))
 
 

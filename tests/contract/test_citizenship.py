@@ -308,7 +308,7 @@ def test_a_step_is_one_launch_forward_and_two_backward(op, kernels):
 
 
 @each({"step": STEPS["step-gru"]})
-def test_a_step_does_no_product_for_a_frozen_operand(op, kernels):
+def test_a_step_does_no_matmul_for_a_frozen_operand(op, kernels):
     from nlm.kernels.recurrent import step
 
     frozen = {"weight_ih", "weight_hh", "bias_ih", "bias_hh"}

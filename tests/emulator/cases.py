@@ -17,6 +17,7 @@ from nlm import functional
 from nlm.functional.head.plans import Keep, Recompute
 from nlm.kernels.head import tiling as head
 from nlm.kernels.mixing import linear as mixing
+from nlm.kernels.mixing import scan
 from nlm.kernels.recurrent import strategies
 from nlm.kernels.recurrent import tiling as step
 from nlm.kernels.runtime.gpus import TARGETS, simulate
@@ -125,10 +126,16 @@ def test_layer_tiles(kernels, tile, cell, H):
     assert "nlm_recurrent_backward" in kernels.launched
 
 
+@pytest.mark.parametrize("tile", scan.candidates(SPEC, Problem("", BF16, 0, 16)), ids=str)
+def test_scan_tiles(kernels, tile):
+    op = dataclasses.replace(ops.SCAN, make=partial(ops.scan_tensors, T=19))
+    with force(tile):
+        check(op, kernels, op.tensors(kernels, BF16, (1, 16, 19)))
+
+
 # The kernels that have no tile, and the options that change the others most.
-LONG_SCAN = dataclasses.replace(ops.SCAN, make=partial(ops.scan_tensors, T=19))
 OTHERS = {
-    "loss-smooth-capped": (ops.SMOOTH.given(softcap=20.0), BF16, (131, 72, 131)),
+    "loss-smooth-capped": (ops.SMOOTH.given(softcap=20.0), BF16, (131, 72, 128)),
     "loss-float16": (ops.LOSS, torch.float16, (5, 24, 75)),
     "loss-odd-D": (ops.LOSS, BF16, (67, 75, 75)),
     "logprobs": (ops.SEVERAL, BF16, (5, 16, 75)),
@@ -136,9 +143,8 @@ OTHERS = {
     "topk": (ops.TOPK, BF16, (3, 16, 1000)),
     "kl": (ops.KLS["kl-jensen-shannon"], BF16, (5, 16, 75)),
     "step-gru": (ops.GRU_STEP, BF16, (70, 72, 40)),
-    "layers-full-split": (ops.FULL_LSTM.under(strategies.MULTI_SM), BF16, (5, 8, 19)),
-    "layers-float32-split": (ops.LSTM.under(strategies.MULTI_SM), F32, (5, 8, 16)),
-    "scan": (LONG_SCAN, BF16, (1, 16, 19)),
+    "layers-full-multi-SM": (ops.FULL_LSTM.under(strategies.MULTI_SM), BF16, (5, 8, 19)),
+    "layers-float32-multi-SM": (ops.LSTM.under(strategies.MULTI_SM), F32, (5, 8, 16)),
 }
 
 

@@ -26,7 +26,7 @@ DROPPING = {
 @each(DROPPING)
 @pytest.mark.parametrize("skip", [True, False])
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_the_products_see_only_counted_tokens(op, route, monkeypatch, skip, compiled):
+def test_the_matmuls_see_only_counted_tokens(op, route, monkeypatch, skip, compiled):
     if compiled and route.kernels and route.device == "cpu":
         pytest.skip("the choice of tokens is the same code on both routes")
     op = op.given(skip_ignored=skip).under(*op.plan or [None])
@@ -37,7 +37,7 @@ def test_the_products_see_only_counted_tokens(op, route, monkeypatch, skip, comp
     if "token_weight" in tensors:
         tensors["token_weight"][2:18:2] = 1
     scored, multiplied = set(), []
-    launchers, plain_product = arguments.launchers(route.kernels), gradients.gemm
+    launchers, plain_gemm = arguments.launchers(route.kernels), gradients.gemm
 
     def watch(launcher):
         def watched(head, *rest):
@@ -49,7 +49,7 @@ def test_the_products_see_only_counted_tokens(op, route, monkeypatch, skip, comp
 
     def gemm(a, b, *rest):
         multiplied.append(a.numel())
-        plain_product(a, b, *rest)
+        plain_gemm(a, b, *rest)
 
     for launcher in ("exponentials", "dlogits_recompute", "lse_forward"):
         monkeypatch.setattr(launchers, launcher, watch(getattr(launchers, launcher)))

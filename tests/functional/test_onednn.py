@@ -8,6 +8,7 @@ import torch
 from nlm import functional as F
 from nlm.bench.timer import peak_bytes
 from nlm.common import onednn
+from nlm.fallback.head import coarse_logits
 from tests.contract.checks import check
 from tests.contract.ops import KL, LOGPROBS, LOSS, each
 
@@ -55,3 +56,54 @@ def test_its_pieces_stay_within_their_spare_bytes():
     a, b, out = torch.randn(700, 1500).T, torch.randn(700, 600), torch.empty(1500, 600)
     peak = peak_bytes(lambda: onednn.gemm(a, b, out, False), out.device)
     assert onednn.SPARE_BYTES / 4 < peak <= onednn.SPARE_BYTES
+
+
+@each({"loss": LOSS, "logprobs": LOGPROBS})
+def test_gradients_in_native_bfloat16(fallback, calls, monkeypatch, op):
+    used, gemm = [], onednn.bfloat16_gemm
+    monkeypatch.setattr(onednn, "FAST_BFLOAT16", True)
+    monkeypatch.setattr(onednn, "NATIVE_DTYPES", {torch.bfloat16})
+    monkeypatch.setattr(onednn, "bfloat16_gemm", lambda *args: used.append(1) or gemm(*args))
+    check(op, fallback, op.tensors(fallback, torch.bfloat16, (70, 40, 131)))
+    assert used
+
+
+@pytest.fixture
+def vouched(monkeypatch):
+    """What each try at 16-bit logits said of itself."""
+    said, fill = [], coarse_logits.fill
+    monkeypatch.setattr(onednn, "NATIVE_DTYPES", {torch.bfloat16})
+    monkeypatch.setattr(coarse_logits, "fill", lambda *args: said.append(fill(*args)) or said[-1])
+    return said
+
+
+def far_from_zero(spread):
+    """As distilgpt2's logits are, which bfloat16 would round by up to 0.25."""
+    x, weight = torch.randn(5, 256), torch.randn(4096, 256) * spread / 16
+    x[:, 0], weight[:, 0] = 10, -10
+    x, weight, bias = x.bfloat16(), weight.bfloat16(), torch.randn(4096).bfloat16()
+    return (x, weight), bias, (x.double() @ weight.double().T + bias.double()).log_softmax(-1)
+
+
+@pytest.mark.parametrize("spread, native", [(3, True), (30, False)])
+def test_topk_of_16_bit_logits_has_the_exact_classes(fallback, vouched, spread, native):
+    operands, bias, exact = far_from_zero(spread)
+    found, wanted = F.linear_topk(*operands, 50, linear_bias=bias), exact.topk(50)
+    assert vouched == [native] and torch.equal(found.indices, wanted.indices)
+    torch.testing.assert_close(found[0].double(), wanted.values, rtol=0, atol=2e-3)
+
+
+def test_softmax_and_samples_of_16_bit_logits(fallback, vouched):
+    operands, bias, exact = far_from_zero(3)
+    plain = torch.nn.functional.linear(*operands, bias).softmax(-1)
+    ours = F.linear_softmax(*operands, linear_bias=bias)
+    assert (ours - exact.exp()).norm() < (plain - exact.exp()).norm() / 4
+    greedy = F.linear_sample(*operands, linear_bias=bias, top_k=1)
+    assert torch.equal(greedy.tokens, exact.argmax(-1)) and vouched == [True, True]
+
+
+def test_ties_that_16_bit_logits_cannot_settle_are_taken_again(fallback, vouched):
+    x, weight = torch.ones(1, 256).bfloat16(), torch.zeros(4096, 256).bfloat16()
+    weight[1::2, 0], weight[1::2, 1] = 8, torch.randperm(2048) / 2**17
+    found = F.linear_topk(x, weight, 1)
+    assert vouched == [False] and weight[found.indices[0, 0], 1] == weight[:, 1].max()

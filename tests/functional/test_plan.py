@@ -105,7 +105,7 @@ def test_benchmark_shapes_keep_their_logs_by_default(kernels, monkeypatch, name,
     assert made == ["stored"]
 
 
-def test_a_fifth_product_only_when_the_sum_of_dx_does_not_fit():
+def test_a_fifth_matmul_only_when_the_sum_of_dx_does_not_fit():
     assert memory.sweep_blocks(llama(budget=256 * MIB)).together
     assert not memory.sweep_blocks(llama(budget=64 * MIB)).together
 
@@ -152,7 +152,7 @@ def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, 
         ("loss-keep", ("input", "linear_weight"), 1),
     ],
 )
-def test_the_number_of_products(fallback, monkeypatch, name, frozen, products):
+def test_the_number_of_matmuls(fallback, monkeypatch, name, frozen, products):
     op, plain_addmm, multiplications = ops.LOSSES[name], torch.Tensor.addmm_, []
 
     def addmm_(out, a, b, **options):

@@ -26,6 +26,7 @@ from nlm.bench.ops.head import KL, LOSS, SAMPLE, SOFTMAX
 from nlm.kernels.head import launchers, tiling
 from nlm.kernels.head.operands import DLogits, Epilogue, Head, Randomness
 from nlm.kernels.mixing import linear as mixing
+from nlm.kernels.mixing import scan
 from nlm.kernels.recurrent import strategies
 from nlm.kernels.recurrent import tiling as step_tiling
 from nlm.kernels.runtime.gpus import TARGETS
@@ -109,7 +110,7 @@ def autocast_step(dtype):
         step_kernel(dtype, nlm.LSTMCell)
 
 
-def walk_kernels(dtype, tile, H, heavy):
+def time_loop_kernels(dtype, tile, H, heavy):
     options = dict(layer_norm=True, zoneout=0.1, proj_size=H // 2) if heavy else {}
     lstm = nlm.LSTM(H, H, bidirectional=heavy, device="meta", dtype=dtype, **options)
     marks = (meta(20, dtype=torch.int64), meta(3, 20, dtype=torch.bool)) if heavy else ()
@@ -170,7 +171,7 @@ def recurrent_jobs(gpu):
             if H > 64 or strategy == strategies.SINGLE_SM:
                 # The rule only estimates what options need, and may move on to a later tile.
                 heavy = dtype == torch.bfloat16 and strategy not in seen
-                yield None, precision, walk_kernels, dtype, tile, H, heavy
+                yield None, precision, time_loop_kernels, dtype, tile, H, heavy
             seen.add(strategy)
 
 
@@ -195,7 +196,8 @@ def mixing_jobs(gpu):
                     (4, 256, 256),
                     {"activation": "geglu"},
                 )
-    yield None, "ieee", mixing_kernels, torch.bfloat16, "scan", (2, 16, 64), {}
+    for tile in scan.candidates(gpu, Problem("scan", torch.bfloat16, 0, 16)):
+        yield tile, "ieee", mixing_kernels, torch.bfloat16, "scan", (2, 16, 64), {}
 
 
 def every_tile(arch, part, turn, turns):
@@ -237,7 +239,7 @@ def special_values():
     return facts(compiled)
 
 
-def split_walk():
+def multi_sm_layer():
     with compiling_for(H100) as compiled:
         lstm = nlm.LSTM(768, 768, device="meta", dtype=torch.float16)
         train(lstm, meta(1024, 16, 768, dtype=torch.float16))
@@ -251,7 +253,7 @@ def rows_of_200():
     return facts(compiled)
 
 
-def casts_before_a_product(widths=(64, 512, 768, 1024), others=True):
+def casts_before_a_matmul(widths=(64, 512, 768, 1024), others=True):
     """Under autocast an operand is cast in registers, and wgmma then takes it from there."""
     autocast = mock.patch("nlm.functional.checks.autocast_dtype", lambda _: torch.bfloat16)
     with compiling_for(H100) as compiled, autocast, torch.no_grad():
@@ -264,7 +266,7 @@ def casts_before_a_product(widths=(64, 512, 768, 1024), others=True):
 
 def pipelined_cast():
     with mock.patch.object(mixing, "options_for", lambda gpu, tile, casts: tile.options(gpu)):
-        return casts_before_a_product([512], others=False)
+        return casts_before_a_matmul([512], others=False)
 
 
 def gates_that_share_a_result():
@@ -311,7 +313,10 @@ def oversized_tile():
 
 
 def unsplit_tile():
-    with compiling_for(H100) as compiled, force(dataclasses.replace(tiling.WIDE, warps=4, parts=1)):
+    with (
+        compiling_for(H100) as compiled,
+        force(dataclasses.replace(tiling.WIDE, num_warps=4, splits=1)),
+    ):
         softmax_kernel(torch.bfloat16, D=64)
     return facts(compiled)
 

@@ -12,8 +12,8 @@ from tests.kernels.names import KERNELS
 from tests.kernels.versions import TRITONS, python
 
 LARGE = {"nlm_exponentials", "nlm_dlogits_recompute", "nlm_lse_partials"}
-PRODUCTS = LARGE | {"nlm_target_logits", "nlm_step", "nlm_grouped_gemm"}
-PRODUCTS |= {"nlm_gated_linear", "nlm_window_linear"}
+MATMULS = LARGE | {"nlm_target_logits", "nlm_step", "nlm_grouped_gemm"}
+MATMULS |= {"nlm_gated_linear", "nlm_window_linear"}
 TIME_LOOPS = {"nlm_recurrent_forward", "nlm_recurrent_backward"}
 TRAINING = {case.name for case in GPU_CASES if case.op.startswith("linear_") and case.rows > 64}
 TENSOR_CORES = {"wgmma", "mma.sync", "tcgen05.mma", "v_mfma"}
@@ -55,16 +55,16 @@ def test_every_tile_fits_its_gpu(compile_with, request, arch, part, turns):
         assert_can_run(kernel, arch)
         instructions = set(kernel["instructions"])
         assert not instructions & {"atom.", "red."}, kernel
-        # A walk's launch for the cell alone has no matmul.
-        if kernel["kernel"] in PRODUCTS | TIME_LOOPS and (kernel["products"] or part == "head"):
+        # A layer's launch for the cell alone has no matmul.
+        if kernel["kernel"] in MATMULS | TIME_LOOPS and (kernel["products"] or part == "head"):
             assert instructions & TENSOR_CORES or "bfloat16" not in kernel["dtype"], kernel
             # The interpreter ignores TF32, so only this can see it.
             if not TARGETS[arch].is_amd:
                 assert ("tf32" in instructions) == (kernel["precision"] == "tf32"), kernel
 
 
-def test_a_split_walk_acquires_what_its_team_wrote(compile_with):
-    kernels = compile_with("split_walk")
+def test_a_multi_sm_layer_acquires_what_its_group_wrote(compile_with):
+    kernels = compile_with("multi_sm_layer")
     assert {kernel["kernel"] for kernel in kernels} == TIME_LOOPS
     for kernel in kernels:
         assert_can_run(kernel, "sm_90")
@@ -93,7 +93,7 @@ def test_mixing_shapes_on_an_h100(compile_with):
     for kernel in kernels:
         assert_can_run(kernel, "sm_90")
         assert_no_spills(kernel)
-        assert ("wgmma" in kernel["instructions"]) == (kernel["kernel"] in PRODUCTS)
+        assert ("wgmma" in kernel["instructions"]) == (kernel["kernel"] in MATMULS)
 
 
 def test_sizes_of_0_and_1(compile_with):
@@ -111,7 +111,7 @@ def test_the_oldest_interpreter_runs_every_kernel():
     assert f"{len(OPS) + 1} passed" in output
 
 
-@pytest.mark.parametrize("target", ["casts_before_a_product", "gates_that_share_a_result"])
+@pytest.mark.parametrize("target", ["casts_before_a_matmul", "gates_that_share_a_result"])
 @pytest.mark.parametrize("compile_with", ["oldest"], indirect=True)
 def test_the_shapes_that_triton_3_6_is_apt_to_miscompile(compile_with, target):
     kernels = compile_with(target)

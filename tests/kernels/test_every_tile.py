@@ -10,11 +10,23 @@ from nlm import functional
 from nlm.functional.head.plans import Recompute
 from nlm.kernels.head import tiling as head
 from nlm.kernels.mixing import linear as mixing
+from nlm.kernels.mixing import scan
 from nlm.kernels.recurrent import tiling as step
 from nlm.kernels.runtime.gpus import TARGETS, gpu_of, simulate
 from nlm.kernels.runtime.tiles import Problem, force
 from tests.contract.checks import check
-from tests.contract.ops import GATED, LOG_SOFTMAX, LOSS, LSTM_STEP, SMOOTH, STEP, TOPK, WINDOW, each
+from tests.contract.ops import (
+    GATED,
+    LOG_SOFTMAX,
+    LOSS,
+    LSTM_STEP,
+    SCAN,
+    SMOOTH,
+    STEP,
+    TOPK,
+    WINDOW,
+    each,
+)
 
 GPU = torch.cuda.is_available()
 SPECS = [gpu_of(torch.device("cuda", 0))] if GPU else list(TARGETS.values())
@@ -32,7 +44,7 @@ def every_tile(rule, kernel=""):
     return pytest.mark.parametrize("tile, dtype", pairs, ids=pairs.values())
 
 
-def few_multiprocessors():
+def few_sms():
     """So that a persistent program takes several tiles in turn. A real GPU gets many tiles."""
     small = dataclasses.replace(TARGETS["sm_90"], num_sms=2)
     return contextlib.nullcontext() if GPU else simulate(small)
@@ -50,7 +62,7 @@ EPILOGUES = {
 @each(EPILOGUES)
 def test_head_tiles(op, kernels, tile, dtype):
     size = (tile.block_m + 3, 2 * tile.block_k + 8, (150 if GPU else 2) * tile.block_n + 8)
-    with force(tile), few_multiprocessors():
+    with force(tile), few_sms():
         check(op.given(softcap=20.0), kernels, op.tensors(kernels, dtype, size))
 
 
@@ -60,7 +72,7 @@ def test_sample_tiles(kernels, tile, dtype):
     N, V = tile.block_m + 3, 2 * tile.block_n + 8
     words = torch.randperm(V, device=kernels.device)[:N]
     weight = 5 * torch.randn(V, 64, device=kernels.device).sign().to(dtype)
-    with force(tile), few_multiprocessors():
+    with force(tile), few_sms():
         assert torch.equal(functional.linear_sample(weight[words], weight).tokens, words)
     assert "nlm_lse_partials" in kernels.launched
 
@@ -85,6 +97,17 @@ def test_activated_tiles(op, kernels, tile, dtype):
     size = (tile.block_m + 3, tile.block_k + 8, tile.block_n + 1)
     with force(tile):
         check(op, kernels, op.tensors(kernels, dtype, size))
+
+
+@pytest.mark.parametrize("tile", scan.candidates(SPECS[0], Problem("", torch.float32, 0, 16)))
+def test_scan_tiles(kernels, tile):
+    with force(tile):
+        check(SCAN, kernels, SCAN.tensors(kernels, torch.float32, (2, 16, 19)))
+
+
+@pytest.mark.parametrize("V", [128, 129])
+def test_a_capped_loss_with_and_without_an_edge(kernels, V):
+    check(LOSS.given(softcap=20.0), kernels, LOSS.tensors(kernels, torch.bfloat16, (5, 16, V)))
 
 
 def test_gated_on_more_token_blocks_than_a_group(kernels):

@@ -87,7 +87,7 @@ def test_the_check_leaves_no_trace_and_ignores_the_users_values(kernels, checks)
 def test_a_broken_barrier_means_stepping_and_one_warning(
     kernels, checks, monkeypatch, module, taken
 ):
-    monkeypatch.setattr(f"nlm.kernels.recurrent.{module}.wait", lambda _, team, due: due)
+    monkeypatch.setattr(f"nlm.kernels.recurrent.{module}.wait", lambda _, group, due: due)
     with pytest.warns(UserWarning, match="results differ from the per-step") as caught:
         assert regimes_taken(kernels) == [taken, PER_STEP]
         assert regimes_taken(kernels, GRU) == [PER_STEP, PER_STEP]

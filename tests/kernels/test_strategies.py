@@ -109,7 +109,7 @@ def test_the_grid_barrier_is_ordered_on_hardware(op, kernels, B, H):
 
 @interpreted
 @each({"layers-lstm": LSTM, "layers-full": FULL_LSTM.given(bidirectional=False)})
-def test_a_split_walk_gives_the_same_bits_under_any_schedule(op, kernels):
+def test_a_multi_sm_layer_gives_the_same_bits_under_any_schedule(op, kernels):
     tensors, results = op.tensors(kernels, size=SMALL), []
     for seed in range(1, 4):
         with shuffled(seed):
@@ -119,24 +119,24 @@ def test_a_split_walk_gives_the_same_bits_under_any_schedule(op, kernels):
 
 @interpreted
 @pytest.mark.parametrize("module", ["forward", "backward"])
-def test_a_split_walk_is_wrong_without_its_barrier(kernels, monkeypatch, module):
-    monkeypatch.setattr(f"nlm.kernels.recurrent.{module}.wait", lambda _, team, due: due)
+def test_a_multi_sm_layer_is_wrong_without_its_barrier(kernels, monkeypatch, module):
+    monkeypatch.setattr(f"nlm.kernels.recurrent.{module}.wait", lambda _, group, due: due)
     with pytest.raises(AssertionError, match="is off by"):
         check(LSTM.under(MULTI_SM), kernels, LSTM.tensors(kernels, size=SMALL))
 
 
 @interpreted
 def test_a_barrier_that_nobody_passes_is_reported(kernels, monkeypatch):
-    monkeypatch.setattr("nlm.kernels.recurrent.forward.arrive", lambda _, team, due, n: due + n)
+    monkeypatch.setattr("nlm.kernels.recurrent.forward.arrive", lambda _, group, due, n: due + n)
     with pytest.raises(Exception, match="deadlock"):
         check(LSTM.under(MULTI_SM), kernels, LSTM.tensors(kernels, size=SMALL))
 
 
 @interpreted
-@pytest.mark.parametrize("multiprocessors, launches", [(2, 1), (1, 2)])
-def test_teams_that_do_not_fit_together_take_turns(kernels, multiprocessors, launches):
+@pytest.mark.parametrize("sms, launches", [(2, 1), (1, 2)])
+def test_groups_that_do_not_fit_together_take_turns(kernels, sms, launches):
     """Two directions, each a group of two programs."""
-    with simulate(dataclasses.replace(H100, num_sms=2 * multiprocessors)):
+    with simulate(dataclasses.replace(H100, num_sms=2 * sms)):
         check(GRU.under(MULTI_SM), kernels, GRU.tensors(kernels, size=(5, 8, 16)))
     assert kernels.launched.count("nlm_recurrent_forward") == launches
 
@@ -208,11 +208,11 @@ def test_layers_with_offsets_past_32_bits(kernels, batch_first):
         tokens, h, None, weights, SequenceInfo(*[None] * 5), "tanh", batch_first
     )
 
-    def last_team(phases, programs, rounds):
+    def last_group(phases, programs, rounds):
         launch.launch_in_turn(phases, 1, [(0, programs - 1)])
 
     with (
-        mock.patch.object(time_loop, "launch_in_turn", last_team),
+        mock.patch.object(time_loop, "launch_in_turn", last_group),
         mock.patch("torch.Tensor.copy_"),
     ):
         time_loop.recurrent_forward(

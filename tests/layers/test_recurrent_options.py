@@ -170,7 +170,7 @@ def test_lengths_may_be_a_list(route):
 
 @pytest.mark.parametrize("name, bias", [("RNN", False), ("GRU", True), ("LSTM", True)])
 @pytest.mark.parametrize("batch", [(), (3,)], ids=["unbatched", "batched"])
-def test_a_normalised_cell_steps_as_the_layer_walks(route, name, bias, batch):
+def test_a_normalised_cell_steps_as_the_layer_does(route, name, bias, batch):
     layer, cell = (
         getattr(nlm, kind)(4, 5, bias=bias, layer_norm=True, device=route.device)
         for kind in (name, f"{name}Cell")

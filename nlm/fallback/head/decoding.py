@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nlm.common.gemm import spans
+from nlm.fallback.head import coarse_logits
 from nlm.fallback.head.logits import TILE, empty_acc, logits_into, lowest
 from nlm.kernels.head.operands import MAX_LOGIT_SCALE, Filters, Head, Randomness, RowStats
 
@@ -25,6 +26,7 @@ def _draw_(mass: Tensor, uniform: Tensor) -> Tensor:
 def lse_forward(head: Head, randomness: Randomness | None, out: Tensor | None) -> RowStats:
     N, V = len(head.x), len(head.weight)
     width = min(V, TILE * (1 if head.batch_invariant else max(1, FEW_TOKENS // N)))
+    width = V if coarse_logits.suits(head) else width
     room = empty_acc(head.x, N * width)
     logit_scale = room.new_full((N, 1), min(head.logit_scale, MAX_LOGIT_SCALE))
     if randomness is not None and randomness.temperature is not None:

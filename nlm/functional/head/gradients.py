@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nlm.common import onednn
 from nlm.common.gemm import acc_dtype, gemm, spans
 from nlm.functional.head.head_op import HeadOp
 from nlm.functional.head.memory import FOLD_ALIGNMENT, Blocks, Work
@@ -91,7 +92,7 @@ def take_gradients(op: HeadOp, tokens: Tokens, blocks: Blocks, source: Source) -
                     dx_sums[span.start] = _accumulator_for(dx[rows])
                 for part in parts:
                     begun, weight = columns.start + part.start > 0, op.head.weight[columns][part]
-                    gemm(g[:, part], weight, dx_sums[span.start], begun, op.head.no_budget)
+                    _multiply(op, g[:, part], weight, dx_sums[span.start], begun)
                 if columns is slices[-1]:
                     _finish_rows(op, dx_sums.pop(span.start), r, dx, rows)
             for each in sums:
@@ -106,6 +107,15 @@ def take_gradients(op: HeadOp, tokens: Tokens, blocks: Blocks, source: Source) -
         for span in chunks if dx is not None else ():
             sweep([span], dx, None, None)
     return gradients
+
+
+def _multiply(op: HeadOp, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+    """Unlike a logit, a gradient is as good in bfloat16, where a CPU has that."""
+    no_budget = op.head.no_budget
+    if no_budget and op.work.dtype == torch.bfloat16 and onednn.suits_bfloat16(a, b):
+        onednn.bfloat16_gemm(a, b, out, accumulate)
+    else:
+        gemm(a, b, out, accumulate, no_budget)
 
 
 def _finish_rows(op: HeadOp, total: Tensor, r: Tensor, dx: Tensor, rows: Rows) -> None:
@@ -155,7 +165,7 @@ class _WeightSum:
             head, scaled = self.op.head, self.op.empty(len(g), self.total.shape[1], dtype=g.dtype)
             self.op.launch.scale_rows(head.x[:, : self.features][rows], r, scaled)
             for part in parts:
-                gemm(g[:, part].T, scaled, self.total[part], accumulate, head.no_budget)
+                _multiply(self.op, g[:, part].T, scaled, self.total[part], accumulate)
         if self.db is not None and not self.folded:
             self.db.addmv_(g[:, : len(self.db)].T, r.contiguous(), beta=int(accumulate))
 

@@ -38,6 +38,7 @@ class HeadOp:
         self.head = Head(
             x, weight, inputs.bias, options.temperature, options.softcap,
             batch_invariant=options.batch_invariant, no_budget=options.budget is None,
+            exact_top=self.exact_top(),
         )  # fmt: skip
         self.work = Work(
             N=x.shape[0], D=x.shape[1], V=weight.shape[0], dtype=x.dtype, device=x.device,
@@ -59,6 +60,10 @@ class HeadOp:
         return (
             2 * work.N * work.D * work.V * (work.wanted.x + work.wanted.weight if backward else 1)
         )
+
+    def exact_top(self) -> int | None:
+        """How many of a row's highest logits need float32's accuracy, if not all do."""
+        return None
 
     def needs(self) -> Needs:
         raise NotImplementedError

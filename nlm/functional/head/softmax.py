@@ -73,6 +73,9 @@ def _apply(
 class Softmax(HeadOp, name="softmax"):
     saved_result = 0
 
+    def exact_top(self) -> int | None:
+        return None if any(self.options.wanted) else 0  # the output is rounded to 16 bits
+
     def needs(self) -> Needs:
         # X Wᵀ under a cap, and in the fallback the cap's slope and a float32 copy.
         capped, kernels = self.head.softcap is not None, self.options.kernels

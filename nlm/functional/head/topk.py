@@ -68,6 +68,11 @@ class DecodingOp(HeadOp):
     def count_results(cls, options: Options) -> int:
         return 2
 
+    def exact_top(self) -> int | None:
+        if any(self.options.wanted) or self.inputs.top_ks is not None:
+            return None
+        return max(self.options.k, self.options.top_k or 0, 16)
+
     def needs_for(self, k: int, copies: int) -> Needs:
         """For k chosen classes a token, and that many `copies` of its logits."""
         N, V = self.head.x.shape[0], self.head.weight.shape[0]

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nlm.fallback.recurrent import native
 from nlm.fallback.recurrent import time_loop as fallback
 from nlm.functional.recurrent import passes
 from nlm.functional.recurrent.arguments import WAY_OUT
@@ -45,6 +46,22 @@ def run_layer(layer: Layer, cells: bool, backend: str) -> list[Tensor]:
 def _settings() -> tuple:
     """What decides whether the multi-SM kernel may run."""
     return os.environ.get("NLM_MULTI_SM_RNN"), dist.is_available() and dist.is_initialized()
+
+
+def _on_fallback(layer: Layer, cells: bool) -> list[Tensor]:
+    """Inside the op, where the compiler cannot unroll PyTorch's own."""
+    w, directions = layer.weights, range(len(layer.h))
+    special = (*layer.seq, w.gain_hh, w.w_hr)
+    plain = not cells and all(each is None for each in special) and layer.x.itemsize > 2
+    if not (plain and layer.x.is_cpu and layer.cell in native.OPS):
+        return fallback.recurrent_forward(layer, cells)
+    own = [each for each in (w.w_ih, w.w_hh, w.b_ih, w.b_hh) if each is not None]
+    call = native.Call(
+        layer.cell, [each[direction] for direction in directions for each in own],
+        bias=w.b_ih is not None, layers=1, dropout=0.0, training=True,
+        batch_first=layer.batch_first,
+    )  # fmt: skip
+    return list(native.run(call, layer.x, [t for t in (layer.h, layer.c) if t is not None]))
 
 
 def _present(saved: Saved) -> list[Tensor]:
@@ -83,7 +100,7 @@ def recurrent_layer(
     """`run_layer`'s results, and then what backward needs."""
     layer = from_flat((x, *rest), cell, batch_first)
     if backend == "torch":
-        return [result.contiguous() for result in fallback.recurrent_forward(layer, cells)]
+        return [result.contiguous() for result in _on_fallback(layer, cells)]
     from nlm.functional.recurrent.self_check import Call, allowed_tiles
 
     allowed = allowed_tiles(layer, backend, Call(backward=False, saves=save, cells=cells))
@@ -129,10 +146,11 @@ def _by_recomputing(
     def again(*trained: Tensor) -> list[Tensor]:
         given = zip(tensors, spread(list(trained), wanted), strict=True)
         layer = from_flat([old if new is None else new for old, new in given], cell, batch_first)
-        return fallback.recurrent_forward(layer, cells=len(upstream) > 3)
+        return _on_fallback(layer, cells=len(upstream) > 3)
 
     trained = (tensor for tensor, want in zip(tensors, wanted, strict=True) if want)
-    vjp = torch.func.vjp(again, *trained)[1]
+    with torch.enable_grad():  # or oneDNN's LSTM keeps nothing for its backward
+        vjp = torch.func.vjp(again, *trained)[1]
     return [g.clone(memory_format=torch.contiguous_format) for g in vjp(upstream)]
 
 

@@ -13,7 +13,7 @@ from nlm.functional.backends import chosen_backend
 from nlm.functional.checks import check_shape, common_dtype
 from nlm.functional.recurrent.arguments import check_memory, split_state
 from nlm.functional.recurrent.layer_ops import run_layer
-from nlm.functional.recurrent.sequences import Sequences, check_batch_sizes
+from nlm.functional.recurrent.sequences import Sequences, check_batch_sizes, padding_of
 from nlm.kernels.recurrent.operands import CELLS, Layer, SequenceInfo, Weights
 from nlm.torch_private import transforming
 
@@ -122,6 +122,29 @@ def _by_layers(
     ]
 
 
+def _natively(
+    stack: Stack, sequences: Sequences, state: list[Tensor], parameters: list[Tensor]
+) -> list[Tensor]:
+    x, dtype = sequences.x, sequences.x.dtype
+    if CELLS[stack.cell].has_cell_state:  # so that c is not rounded to 16 bits at every step
+        wide = acc_dtype(dtype)
+        x, state = x.to(wide), [part.to(wide) for part in state]
+        parameters = [parameter.to(wide) for parameter in parameters]
+    call = native.Call(
+        stack.cell, parameters, stack.bias, stack.layers, stack.dropout * stack.training,
+        stack.training, sequences.batch_first,
+    )  # fmt: skip
+    if sequences.lengths is not None:
+        padding = padding_of(sequences.lengths, x.shape[int(sequences.batch_first)])
+        results = native.run_with_lengths(call, x, state, sequences.lengths, padding)
+    else:
+        sizes = None if sequences.packed is None else sequences.packed.batch_sizes
+        if sizes is not None:
+            check_batch_sizes(sizes, len(x), sequences.batch[0])
+        results = native.run(call, x, state, sizes)
+    return [result.to(dtype) for result in results]
+
+
 def run_stack(
     stack: Stack, sequences: Sequences, hx: Any, parameters: dict[str, Tensor], cells: bool
 ) -> tuple[Any, ...]:
@@ -140,19 +163,16 @@ def run_stack(
 
     memory = CELLS[stack.cell].has_cell_state
     extras = cells or stack.layer_norm or any(stack.zoneout)
-    marked = sequences.lengths is not None or sequences.resets is not None
-    # PyTorch's op would round c at every step, and the compiler would unroll it.
-    unsuited = (
-        (memory and dtype != acc_dtype(dtype)) or torch.compiler.is_compiling() or transforming()
-    )
-    if backend == "torch" and stack.cell in native.OPS and not (extras or marked or unsuited):
-        sizes = None if sequences.packed is None else sequences.packed.batch_sizes
-        if sizes is not None:
-            check_batch_sizes(sizes, len(sequences.x), sequences.batch[0])
-        y, *final = native.run(
-            stack.cell, sequences.x, sizes, state, list(parameters.values()), stack.bias,
-            stack.layers, stack.dropout * stack.training, stack.training, sequences.batch_first,
-        )  # fmt: skip
+    # A float32 c beside 16-bit weights asks for the rounding of a step, which PyTorch's op lacks.
+    rounds_each_step = memory and state[1].dtype != dtype
+    # The compiler would unroll that op.
+    unsuited = rounds_each_step or torch.compiler.is_compiling() or transforming()
+    natively = backend == "torch" and stack.cell in native.OPS and not (extras or unsuited)
+    # Lengths are packed, which on a GPU would mean waiting for them.
+    lengths = sequences.lengths
+    packs = natively and (lengths is None or (lengths.is_cpu and bool(lengths.any())))
+    if packs and sequences.resets is None:
+        y, *final = _natively(stack, sequences, state, list(parameters.values()))
     else:
         y, *final = _by_layers(stack, sequences, state, parameters, cells, backend)
     h, *c = (sequences.state_out(part) for part in final[:2])
