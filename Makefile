@@ -52,7 +52,7 @@ gpu:
 $(READY): pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[test,lint]"
+	$(BIN)/pip install --quiet --editable ".[test,interop,lint]"
 	touch $@
 
 $(OLDEST_TRITON)/.ready: | $(READY)

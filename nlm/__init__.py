@@ -4,10 +4,12 @@ What `__all__` lists, here and in `nlm.functional`, is public. Everything else m
 """
 
 from nlm import functional
+from nlm.deferred.settings import LogitsBuiltWarning
 from nlm.functional.backends import backend
 from nlm.integrations.convert import convert
 from nlm.integrations.scoring import logprobs
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
+from nlm.layers.deferred import DeferredLinear
 from nlm.layers.head import LinearSoftmax
 from nlm.layers.mixing import GatedLinear, SelectiveScan, WindowLinear
 from nlm.layers.multi_token import MultiTokenHead
@@ -18,10 +20,12 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "DeferredLinear",
     "GRUCell",
     "GatedLinear",
     "LSTMCell",
     "LinearSoftmax",
+    "LogitsBuiltWarning",
     "MultiTokenHead",
     "RNNCell",
     "SelectiveScan",

@@ -12,12 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 assert_async = torch._assert_async
 # The public decorator would import the compiler, and so Triton.
 disable_compiler = torch._disable_dynamo
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+subclass_overrides_are_on = torch._C._is_torch_function_enabled
+without_subclass_dispatch = torch._C._DisableTorchDispatch
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
 
@@ -73,7 +76,42 @@ def add_flop_formulas(formulas: dict[Any, Callable]) -> None:
 
 def in_function_forward() -> bool:
     """Whether an `autograd.Function`'s forward is running, which switches forward-mode AD off."""
-    return not torch._C._is_fwd_grad_enabled()
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_redispatched(function: Any) -> bool:
+    """Whether this call comes from a dispatch mode, which is below autograd already."""
+    autograd = torch._C.DispatchKey.AutogradFunctionality
+    is_op = isinstance(function, torch._ops.OpOverload)
+    return is_op and torch._C._dispatch_tls_is_dispatch_key_excluded(autograd)
+
+
+def is_recording() -> bool:
+    """Whether a tracer's dispatch mode is on, such as that of `make_fx` or of fake tensors."""
+    return any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def writes(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` that made this node of a graph, unless PyTorch's own op did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def runs_while_tracing(function: Callable) -> Callable:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def profiling() -> bool:
@@ -100,14 +138,6 @@ def weight_names(layers: nn.RNNBase) -> list[str]:
 def call_override(module: nn.Module) -> Callable | None:
     """What calling `module` runs in place of its hooks and forward. `module.compile` sets one."""
     return module._compiled_call_impl
-
-
-def override_call(module: nn.Module, function: Callable | None) -> None:
-    module._compiled_call_impl = function
-
-
-def call_past_override(module: nn.Module, *args: Any) -> Any:
-    return module._call_impl(*args)
 
 
 def input_hooks(module: nn.Module) -> list[Callable]:

@@ -2,49 +2,68 @@
 
 import functools
 import logging
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from torch import nn
 
+from nlm.deferred.settings import Settings
 from nlm.functional.head.arguments import budget_in_bytes
-from nlm.integrations import causal
+from nlm.integrations import heads, huggingface, loss_module
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
+from nlm.layers.deferred import DeferredLinear
 from nlm.layers.recurrent import GRU, LSTM, RNN
 
 OURS: dict[type[nn.Module], type[nn.Module]] = {nn.RNN: RNN, nn.GRU: GRU, nn.LSTM: LSTM}
 OURS |= {nn.RNNCell: RNNCell, nn.GRUCell: GRUCell, nn.LSTMCell: LSTMCell}
+HEADS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: DeferredLinear}
+if loss_module.THEIRS is not None:
+    HEADS[loss_module.THEIRS] = loss_module.LinearCrossEntropyLoss
 
 M = TypeVar("M", bound=nn.Module)
+Head = nn.Module | str
 log = logging.getLogger("nlm")
 
 
-def convert(model: M, *, memory_budget: int | str | None = None, strict: bool = False) -> M:
+def convert(
+    model: M,
+    *,
+    head: Head | Sequence[Head] | None = None,
+    memory_budget: int | str | None = None,
+    strict: bool = False,
+) -> M:
     """Move `model` to nlm's layers, in place, and return it.
 
-    torch.nn's recurrent layers and cells become nlm's. A Hugging Face causal language model
-    computes its loss with `linear_cross_entropy`, within `memory_budget`. Modules stay the same
-    objects, with their parameters, hooks and mode.
+    torch.nn's recurrent layers and cells become nlm's. `head` is an `nn.Linear` of the model, its
+    name, or several, and each becomes a `DeferredLinear`. A Hugging Face model needs no `head`: it
+    defers its logits in every call that has labels. Losses stay within `memory_budget`. Modules
+    stay the same objects, with their parameters, hooks and mode.
 
     The "nlm" logger tells what was changed, and warns of what was left. With `strict`, anything
     that would be left raises `ValueError` and nothing is changed, and a training step that is not
     fused raises `RuntimeError`.
 
-    >>> type(convert(nn.Sequential(nn.LSTM(8, 32)))[0])
-    <class 'nlm.layers.recurrent.LSTM'>
+    >>> model = convert(nn.Sequential(nn.LSTM(8, 32), nn.Linear(32, 100)), head="1")
+    >>> [type(module) for module in model]
+    [<class 'nlm.layers.recurrent.LSTM'>, <class 'nlm.layers.deferred.DeferredLinear'>]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, and must be a torch.nn.Module")
-    budget = budget_in_bytes(memory_budget)
+    given, chosen = Settings(budget_in_bytes(memory_budget), strict), _heads_of(model, head)
     changes: dict[str, Callable[[], None]] = {}
-    left = []
+    left, has_head = [], False
     for path, module in model.named_modules():
         name = f"{path or 'the model'} ({type(module).__name__})"
         if issubclass(type(module), tuple(OURS)):
-            why, change = _why_not(module), functools.partial(_swap, module)
-        elif causal.has_head(module):
-            why = causal.why_not(module)
-            change = functools.partial(causal.fuse, module, budget, strict)
+            why, change = _why_not(module, OURS), functools.partial(_swap, module)
+        elif module in chosen or type(module) in (loss_module.THEIRS, *HEADS.values()):
+            why, change = _why_not(module, HEADS), functools.partial(_fuse, module, given)
+            has_head = True
+        elif huggingface.has_head(module):
+            why, change = huggingface.why_not(module), functools.partial(_fuse, module, given)
+            if why and chosen:
+                continue
+            has_head = True
         else:
             continue
         if why:
@@ -58,13 +77,35 @@ def convert(model: M, *, memory_budget: int | str | None = None, strict: bool = 
         log.info("nlm converted %s", name)
     for text in left:
         log.warning("nlm left %s", text)
-    if not (changes or left):
-        log.info("nlm found nothing to convert in %s", type(model).__name__)
+    if not has_head and (likely := heads.likely_heads(model)):
+        advice = " or ".join(f"head={name!r}" for name in likely)
+        log.warning("nlm has fused no loss; to fuse this model's, convert it with %s", advice)
+    elif not (changes or left):
+        level = logging.WARNING if strict else logging.INFO
+        log.log(level, "nlm found nothing to convert in %s", type(model).__name__)
     return model
 
 
-def _why_not(module: nn.Module) -> str | None:
-    if type(module) not in OURS:
+def _heads_of(model: nn.Module, given: Any) -> list[nn.Module]:
+    found = []
+    for head in given if isinstance(given, list | tuple) else [] if given is None else [given]:
+        if not isinstance(head, nn.Module | str):
+            raise TypeError(f"head is a {type(head).__name__}, and must be a module or its name")
+        named = dict(model.named_modules(remove_duplicate=False))
+        module = named.get(head) if isinstance(head, str) else head
+        if module is None or module not in named.values():
+            likely = " or ".join(map(repr, heads.likely_heads(model)))
+            advice = f"; its head may be {likely}" if likely else ""
+            raise ValueError(f"head is {head!r}, which is no module of the model{advice}")
+        linears = heads.linears_of(module) or [module]
+        if not isinstance(linears[0], nn.Linear):
+            raise TypeError(f"head is a {type(module).__name__}, and must be an nn.Linear")
+        found += linears
+    return found
+
+
+def _why_not(module: nn.Module, ours: dict[type[nn.Module], type[nn.Module]]) -> str | None:
+    if type(module) not in (*ours, *ours.values()):
         return "it is a subclass; if a parametrization or FSDP made it one, convert before that"
     if "forward" in vars(module):
         return "its forward has been replaced"
@@ -77,3 +118,13 @@ def _swap(module: nn.Module) -> None:
         cell = module.mode.removeprefix("RNN_").lower()
         vars(module).update(cell=cell, layer_norm=False, zoneout=0.0, weight_dropout=0.0)
     module.__class__ = OURS[type(module)]
+
+
+def _fuse(module: Any, given: Settings) -> None:
+    """A second call keeps the settings that it does not give."""
+    if huggingface.has_head(module):
+        huggingface.fuse(module)
+    else:
+        module.__class__ = HEADS.get(type(module), type(module))
+    old = getattr(module, "_nlm", None) or Settings()
+    module._nlm = Settings(given.budget or old.budget, given.strict or old.strict, set(old.warned))

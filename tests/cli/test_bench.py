@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,8 @@ def test_a_shape_of_ones_own(command, tmp_path):
     assert printed["ceilings"]["bandwidth"] > 0 and printed["ceilings"]["flops"]["bfloat16"] > 0
     [(case, (eager, ours, floor))] = (each.values() for each in printed["cases"])
     assert [case[key] for key in ("rows", "features", "width")] == [40, 16, 300]
-    assert ours["speed"] == eager["seconds"] / ours["seconds"]
+    paired = [theirs / mine for theirs, mine in zip(eager["rounds"], ours["rounds"], strict=True)]
+    assert ours["speed"] == pytest.approx(statistics.median(paired), rel=0.05)
     assert ours["share_of_floor"] == floor["seconds"] / ours["seconds"]
     assert ours["tokens_per_second"] == 40 / ours["seconds"] and 1e-4 < ours["error"] < 1e-2
     assert "N=40,D=16,V=300" in (tmp_path / "r.html").read_text(encoding="utf-8")
@@ -83,7 +85,7 @@ def test_it_refuses_up_front(command, arguments, cause):
     [
         (1.02, 0.01, 0, "level"),
         (1.2, 0.01, 1, "slower"),
-        (1.2, 0.3, 0, "level"),
+        (1.2, 0.3, 0, "unclear"),
         (0.5, 0.01, 0, "faster"),
         (None, None, 1, "failed"),
     ],

@@ -1,20 +1,22 @@
-"""What each rank checks of DDP and FSDP2. Rank 0 holds no counted token, and the others differ."""
+"""What each rank checks of DDP and FSDP. Rank 0 holds no counted token, and the others differ."""
 
 import copy
-from unittest import mock
+import itertools
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import nlm
-from nlm.integrations.heads import Pending
 from nlm.models.architecture import Architecture
 from nlm.models.language import LanguageModel
+from tests.deferred.watch import no_logits
 from tests.integrations.tiny import batch, model_of
 
 UNITS = {
@@ -45,7 +47,7 @@ def two_steps(wrapped, plain):
     whole, own, count = shares()
     optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (wrapped, plain)]
     for scoring in (False, True):
-        with mock.patch.object(Pending, "build", side_effect=AssertionError("it built the logits")):
+        with no_logits():
             if scoring:
                 loss = -nlm.logprobs(wrapped, **own).logprobs.sum() / count
             else:
@@ -81,6 +83,11 @@ def fsdp(mesh, kernels):
 
 
 def fsdp_logits(mesh, kernels):
+    with warnings.catch_warnings(action="ignore", category=nlm.LogitsBuiltWarning):
+        reads_logits(mesh)
+
+
+def reads_logits(mesh):
     inputs = batch()
     for units in UNITS:
         ours, plain = sharded(mesh, units, reshard_after_forward=True)
@@ -95,6 +102,59 @@ def fsdp_logits(mesh, kernels):
     (output := ours(**inputs)).loss.backward()
     with pytest.raises(RuntimeError, match="the head's weight is sharded"):
         output.logits.sum()
+
+
+def fsdp_copies_only_a_weight_that_it_frees(mesh, kernels):
+    for units in UNITS:
+        model, _ = sharded(mesh, units)
+        output = model(**batch())
+        copied = output.logits.held.content.call.checksums is None
+        assert copied == (units != "root")
+        output.loss.backward()
+
+
+def own_loss(model, inputs):
+    logits = model(input_ids=inputs["input_ids"]).logits[:, :-1]
+    return cross_entropy(logits.transpose(1, 2), inputs["input_ids"][:, 1:])
+
+
+LOSSES = {
+    "labels": lambda model, inputs: model(**inputs | {"labels": inputs["input_ids"]}).loss,
+    "scores": lambda model, inputs: -nlm.logprobs(model, inputs["input_ids"]).logprobs.mean(),
+    "own": own_loss,
+}
+
+
+def follows_one_process(wrap, step=None):
+    """For two steps of each loss, so that the second shows the first's gradients."""
+    whole, own, _ = shares()
+    for name, loss_of in LOSSES.items():
+        plain = model_of("phi")
+        ours = wrap(nlm.convert(model_of("phi"), head="lm_head" if name == "own" else None))
+        optimizers = [torch.optim.SGD(model.parameters(), 0.5) for model in (plain, ours)]
+        for _ in range(2):
+            with no_logits():
+                loss = loss_of(ours, own)
+                step(ours, loss) if step else loss.backward()
+            (wanted := own_loss(plain, whole)).backward()
+            dist.all_reduce(loss := loss.detach() / dist.get_world_size())
+            assert_close(loss, wanted, rtol=1e-5, atol=0)
+            for optimizer in optimizers[: 1 if step else 2]:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def every_wrapper(mesh, kernels):
+    def fsdp1(model, own_unit, use_orig_params):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
+        if own_unit:
+            model.lm_head = FullyShardedDataParallel(model.lm_head, **options)
+        return FullyShardedDataParallel(model, **options)
+
+    follows_one_process(lambda model: DistributedDataParallel(model, find_unused_parameters=True))
+    follows_one_process(lambda model: fully_shard(model, mesh=mesh, reshard_after_forward=True))
+    for choices in [(False, True)] if kernels else itertools.product([False, True], repeat=2):
+        follows_one_process(lambda model, choices=choices: fsdp1(model, *choices))
 
 
 def fsdp_mixed_precision(mesh, kernels):
@@ -119,3 +179,4 @@ def fsdp_on_our_layers(mesh, kernels):
 
 
 CHECKS = [ddp, fsdp, fsdp_logits, fsdp_mixed_precision, fsdp_on_our_layers]
+CHECKS += [fsdp_copies_only_a_weight_that_it_frees, every_wrapper]

@@ -1,5 +1,6 @@
 """Several processes give one process's results."""
 
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -27,6 +28,13 @@ def test_on_the_fallback_and_the_interpreted_kernels(ranks):
     checks = [check.__name__ for check in (*vocabulary.CHECKS, *data.CHECKS)]
     wanted = [(backend, name) for backend in ("torch", "triton") for name in checks]
     assert re.findall(r"passed (\w+) (\w+)", printed) == wanted
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_deepspeed():
+    with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES=""):
+        printed = torchrun(2, "-m", "tests.distributed.zero")
+    assert re.findall(r"passed ZeRO-(\d)", printed) == ["2", "3"]
 
 
 class Exchanges(TorchDispatchMode):

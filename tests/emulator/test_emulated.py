@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the suite run
 
 PARTS = {"head": "head_tiles", "others": "not head_tiles"}
 # sm_80 has no TMA, and neither has wgmma.
-SAMPLE = "(head_tiles and 128x128x64-4w) or (layer_tiles and split-16x8) or step-gru"
+SAMPLE = "(head_tiles and 128x128x64-4w) or (layer_tiles and multi-SM-16x8) or step-gru"
 
 
 def emulate(triton, arch, file, *options, **environment):

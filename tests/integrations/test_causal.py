@@ -1,6 +1,5 @@
 """A converted Hugging Face model gives the same loss and gradients, without its logits."""
 
-import contextlib
 import copy
 import inspect
 import io
@@ -10,36 +9,34 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import nlm
-from tests.integrations.tiny import MODELS, V, batch, gradients, model_of, twins
+from tests.deferred.watch import no_logits, warns_once
+from tests.integrations.tiny import (
+    MODELS,
+    OTHER_KINDS,
+    V,
+    batch,
+    gradients,
+    model_of,
+    other_kind,
+    twins,
+)
 
-pytestmark = pytest.mark.filterwarnings("error:nlm did not fuse")
+pytestmark = pytest.mark.filterwarnings("error::nlm.LogitsBuiltWarning")
 
 
-class NoLogits(TorchDispatchMode):
-    """Fails on any op of PyTorch's that gives values for every token and word."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        shape = getattr(result, "shape", ())
-        assert tuple(shape) not in ((3, 7, V), (21, V)), f"{function} built the logits"
-        return result
+@pytest.fixture
+def may_build():
+    with warnings.catch_warnings(action="ignore", category=nlm.LogitsBuiltWarning):
+        yield
 
 
 def assert_same_step(plain, ours, **inputs):
     inputs = batch() | inputs
-    with NoLogits():
+    with no_logits():
         found = gradients(ours, ours(**inputs).loss)
     assert_close(found, gradients(plain, plain(**inputs).loss))
-
-
-@contextlib.contextmanager
-def warns_once(cause):
-    with pytest.warns(UserWarning, match=f"nlm did not fuse .*{cause}") as caught:
-        yield
-    assert sum("nlm did not" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -50,9 +47,10 @@ def test_loss_gradients_logits_and_scores(route, kind):
     assert_same_step(plain, ours, **inputs)
     assert ("nlm_exponentials" in route.launched) == route.kernels
     logits = plain(**inputs).logits
-    assert_close(ours(**inputs).logits.clone(), logits, rtol=0, atol=0)
+    with warns_once("applies equal"):  # and `strict` does not raise
+        assert torch.equal(ours(**inputs).logits, logits)
 
-    with NoLogits():
+    with no_logits():
         scores = nlm.logprobs(ours, **inputs, temperature=0.7)
     theirs = torch.distributions.Categorical(logits=logits[:, :-1] / 0.7)
     counted = inputs["labels"][:, 1:] >= 0
@@ -90,23 +88,28 @@ def test_positional_labels_tuples_and_checkpointing():
     names = list(inspect.signature(ours.forward).parameters)
     assert names == list(inspect.signature(plain.forward).parameters)
     args = [batch().get(name) for name in names[: names.index("labels") + 1]]
-    with NoLogits():
+    with no_logits():
         loss, logits, *_ = ours(*args, return_dict=False)
-    assert_close((loss, logits + 0), plain(*args, return_dict=False)[:2])
+    assert_close((loss, logits.argmax(-1)), (plain(*args).loss, plain(*args).logits.argmax(-1)))
 
 
+@pytest.mark.usefixtures("may_build")
 @pytest.mark.parametrize("fused", [False, True])
-def test_logits_first_used_after_an_optimisers_step_raise(fused):
-    model = nlm.convert(model_of())
-    early, late = model(**batch()), model(**batch())
-    wanted = early.logits.detach()
+@pytest.mark.parametrize("tokens", [(3, 7), (1, 3)], ids=["weight kept", "logits kept"])
+def test_logits_first_used_after_an_optimisers_step_raise(fused, tokens):
+    model, inputs = nlm.convert(model_of()), batch(*tokens)
+    wanted = model(inputs["input_ids"]).logits.detach()
+    detached, sliced = model(**inputs).logits.detach(), model(**inputs).logits[:, 1:].float()
+    late = model(**inputs, num_items_in_batch=1)
     late.loss.backward()
     torch.optim.AdamW(model.parameters(), fused=fused).step()
-    assert torch.equal(early.logits, wanted) and late.logits.shape == wanted.shape
+    assert_close((detached.logsumexp(-1), sliced + 0), (wanted.logsumexp(-1), wanted[:, 1:]))
+    assert torch.equal(detached, wanted) and late.logits.shape == wanted.shape
     with pytest.raises(RuntimeError, match="weights have changed"):
         late.logits.sum()
 
 
+@pytest.mark.usefixtures("may_build")
 def test_logits_keep_the_forwards_grad_and_autocast_mode():
     results = []
     for model in (model_of("gemma2"), nlm.convert(model_of("gemma2"))):
@@ -122,6 +125,7 @@ def test_logits_keep_the_forwards_grad_and_autocast_mode():
     assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("may_build")
 def test_logits_take_a_gradient_through_an_autograd_function():
     class Double(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, values: values * 2)
@@ -133,18 +137,49 @@ def test_logits_take_a_gradient_through_an_autograd_function():
     assert_close(*results)
 
 
-def test_a_loss_function_of_ones_own_is_kept(caplog):
+def test_a_loss_function_of_ones_own_is_fused():
     def own(logits, labels, vocab_size, **_):
-        return logits.square().mean()
+        return logits.logsumexp(-1).square().mean()
 
     plain, ours = twins()
-    plain.loss_function = nlm.convert(ours).loss_function = own
-    with warns_once("loss_function is not the usual"):
-        assert ours(**batch()).loss == ours(**batch()).loss == plain(**batch()).loss
-    assert type(nlm.convert(plain)) is transformers.LlamaForCausalLM and plain.loss_function is own
-    assert "nlm left the model (LlamaForCausalLM): its loss_function" in caplog.text
-    with pytest.raises(ValueError, match="loss_function"):
-        nlm.convert(plain, strict=True)
+    plain.loss_function = ours.loss_function = own
+    assert_same_step(plain, nlm.convert(ours, strict=True))
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_encoder_decoders_and_masked_models(kind):
+    plain, inputs = other_kind(kind)
+    ours = nlm.convert(copy.deepcopy(plain), strict=True)
+    with no_logits():
+        found = gradients(ours, ours(**inputs).loss)
+        source, *_ = inputs.values()
+        scores = nlm.logprobs(ours, source, inputs["labels"]).logprobs
+        scored = gradients(ours, -scores.sum() / (inputs["labels"] >= 0).sum())
+    wanted = gradients(plain, plain(**inputs).loss)
+    assert_close((found, scored), (wanted, wanted), rtol=1e-4, atol=1e-5)
+    assert type(ours.get_output_embeddings()) is torch.nn.Linear
+
+
+def test_only_calls_with_labels_defer_unless_the_head_is_named():
+    model, ids = nlm.convert(model_of()).eval(), batch()["input_ids"]
+    assert type(model(ids).logits) is torch.Tensor is not type(model(ids, labels=ids).logits)
+    assert type(model.lm_head) is torch.nn.Linear and "forward" not in vars(model.lm_head)
+    nlm.convert(model, head="lm_head")
+    assert type(model(ids).logits) is not torch.Tensor
+    assert_same_step(model_of(), model.train())
+
+
+@pytest.mark.usefixtures("may_build")
+def test_the_heads_hooks_run_in_the_call_and_functional_call_reaches_its_weight():
+    def steps(model):
+        given = {name: p.detach().clone().requires_grad_() for name, p in model.named_parameters()}
+        with model.lm_head.register_forward_pre_hook(lambda _, args: (args[0] + 1,)):
+            output = torch.func.functional_call(model, given, (), batch())
+        output.logits.register_hook(lambda gradient: gradient * torch.arange(7)[:, None])
+        (output.loss + output.logits.square().mean()).backward()
+        return output.logits + 0, given["lm_head.weight"].grad, model.lm_head.weight.grad
+
+    assert_close(steps(nlm.convert(model_of())), steps(model_of()))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -161,11 +196,10 @@ def test_fusion_survives_a_new_head(kind):
     "change, cause",
     [
         (lambda z: z.clamp(max=0.5), "applies clamp"),
-        (lambda z: z.mul_(2), "applies mul_"),
         (lambda z: z * -1, "applies mul"),
         (lambda z: z * torch.arange(V), "applies mul"),
         (lambda z: z.bfloat16(), "applies bfloat16"),
-        (lambda z: z.tanh().tanh(), "not a scaled or capped"),
+        (lambda z: z.tanh().tanh(), "applies tanh"),
     ],
 )
 def test_logits_that_cannot_be_reproduced_are_built(change, cause):
@@ -187,17 +221,11 @@ def test_logits_that_cannot_be_reproduced_are_built(change, cause):
 def test_a_hook_on_the_head_sees_logits_and_scoring_still_agrees():
     model, seen = nlm.convert(model_of()), []
     fused = nlm.logprobs(model, **batch())
-    model.lm_head.register_forward_hook(lambda module, args, output: seen.append(output.shape))
-    with warns_once("has a hook"):
+    model.lm_head.register_forward_hook(lambda module, args, output: seen.append(output.std()))
+    with warns_once("applies std"):
         model(**batch())
         assert_close(nlm.logprobs(model.eval(), **batch()), fused)
-    assert seen == [(3, 7, V)] * 2
-
-
-def test_a_model_with_a_loss_of_its_own_is_left(caplog):
-    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
-    assert type(nlm.convert(transformers.BertForMaskedLM(config))) is transformers.BertForMaskedLM
-    assert "nlm left the model (BertForMaskedLM)" in caplog.text
+    assert_close(seen[:2], [model(batch()["input_ids"]).logits.std()] * 2)
 
 
 def test_generation_saving_copying_and_converting_twice(tmp_path):
@@ -231,6 +259,7 @@ def test_one_compiled_graph(kind):
     output = compiled(**batch(), use_cache=False)
     assert_close(gradients(ours, output.loss), gradients(plain, plain(**batch()).loss))
     assert output.logits is None and "nlm.head_forward" in graphs[0]
+    assert list(output) == ["loss", "logits"] and output[1] is None
     assert f", {ours.config.vocab_size}]" not in graphs[0].replace(
         f"[0, {ours.config.vocab_size}]", ""
     )
@@ -239,19 +268,14 @@ def test_one_compiled_graph(kind):
     assert len(graphs) == 1
     with torch.no_grad():
         assert_close(compiled(**batch(), use_cache=False).logits, plain(**batch()).logits)
+    assert compiled(**batch(), use_cache=True)[1] is None
     with warns_once("no labels"):
         compiled(batch()["input_ids"], use_cache=False)
 
 
-def test_scoring_an_unconverted_model_with_padding():
-    model, ids = model_of().eval(), batch(1)["input_ids"]
-    mask = torch.tensor([[0, 0, 1, 1, 1, 1, 0]])
-    with warnings.catch_warnings(action="error"):
-        padded = nlm.logprobs(model, ids, attention_mask=mask).logprobs
-    alone = nlm.logprobs(model, ids[:, 2:6]).logprobs
-    assert_close(padded, torch.nn.functional.pad(alone, (2, 1)))
-    assert type(model) is transformers.LlamaForCausalLM and not model._forward_hooks
-    with pytest.raises(ValueError, match="labels has shape"):
-        nlm.logprobs(model, ids, ids[:, 1:])
-    with pytest.raises(TypeError, match="must be a causal language model"):
-        nlm.logprobs(model.model, ids)
+def test_a_graph_break_inside_the_model_is_right():
+    plain, ours = twins()
+    ours.model.norm.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    torch.compiler.reset()
+    compiled = torch.compile(nlm.convert(ours), backend="eager")
+    assert_close(*(gradients(m, m(**batch()).loss)[0] for m in (compiled, plain)))

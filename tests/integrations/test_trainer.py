@@ -1,7 +1,5 @@
 """A converted model under Trainer and PEFT."""
 
-from unittest import mock
-
 import peft
 import pytest
 import torch
@@ -9,8 +7,8 @@ import transformers
 from torch.testing import assert_close
 
 import nlm
-from nlm.integrations.heads import Pending
-from tests.integrations.test_causal import assert_same_step, warns_once
+from tests.deferred.watch import no_logits, warns_once
+from tests.integrations.test_causal import assert_same_step
 from tests.integrations.tiny import batch, gradients, model_of
 
 pytestmark = pytest.mark.filterwarnings("error:nlm did not fuse")
@@ -43,7 +41,7 @@ def losses_of(trainer):
 @pytest.mark.parametrize("wrap", [lambda model: model, with_lora], ids=["whole", "lora"])
 def test_training_with_accumulation_and_then_predicting(tmp_path, wrap):
     plain, ours = (trainer_for(wrap(m), tmp_path) for m in (model_of(), nlm.convert(model_of())))
-    with mock.patch.object(Pending, "build", side_effect=AssertionError):
+    with no_logits():
         found = losses_of(ours), ours.evaluate()["eval_loss"]
     assert_close(found, (losses_of(plain), plain.evaluate()["eval_loss"]), rtol=1e-5, atol=0)
     assert_close(ours.model.state_dict(), plain.model.state_dict())
@@ -54,7 +52,7 @@ def test_mixed_precision_builds_no_logits(tmp_path):
     plain, ours = (
         trainer_for(m, tmp_path, bf16=True) for m in (model_of(), nlm.convert(model_of()))
     )
-    with mock.patch.object(Pending, "build", side_effect=AssertionError):
+    with no_logits():
         found = losses_of(ours)
     assert_close(found, losses_of(plain), rtol=2**-7, atol=0)
     assert ours.predict(ours.eval_dataset).predictions.dtype == "float32"
@@ -67,6 +65,15 @@ def test_label_smoothing_warns_and_is_right(tmp_path):
         assert losses_of(ours) == losses_of(plain)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_label_smoothing_is_fused_with_a_named_head(tmp_path, kind):
+    models = (model_of(kind), nlm.convert(model_of(kind), head="lm_head", strict=True))
+    plain, ours = (trainer_for(m, tmp_path, label_smoothing_factor=0.1) for m in models)
+    with no_logits():
+        found = losses_of(ours)
+    assert_close(found, losses_of(plain), rtol=1e-5, atol=0)
+
+
 def test_converting_after_peft_has_wrapped():
     plain, ours = with_lora(model_of()), nlm.convert(with_lora(model_of()), strict=True)
     assert_same_step(plain, ours)
@@ -74,10 +81,15 @@ def test_converting_after_peft_has_wrapped():
     assert_close(gradients(ours, loss), gradients(plain, plain(**batch()).loss))
 
 
-@pytest.mark.parametrize("options", [{"targets": ["lm_head"]}, {"modules_to_save": ["lm_head"]}])
-def test_an_adapter_on_the_head_trains_and_warns(options):
+@pytest.mark.parametrize("head", [None, "lm_head"])
+def test_a_head_in_modules_to_save_is_fused(head):
+    models = (model_of(), nlm.convert(model_of(), head=head, strict=True))
+    assert_same_step(*(with_lora(model, modules_to_save=["lm_head"]) for model in models))
+
+
+def test_an_adapter_on_the_head_trains_and_warns():
     """trl 4612."""
-    plain, ours = (with_lora(m, **options) for m in (model_of(), nlm.convert(model_of())))
+    plain, ours = (with_lora(m, ["lm_head"]) for m in (model_of(), nlm.convert(model_of())))
     with warns_once("its head is a peft"):
         found = gradients(ours, ours(**batch()).loss)
     assert_close(found, gradients(plain, plain(**batch()).loss), rtol=0, atol=0)

@@ -49,3 +49,27 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return loss.detach(), {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+LAYERS = {f"{side}_layers": 1 for side in ("encoder", "decoder")}
+LAYERS |= {f"{side}_attention_heads": 2 for side in ("encoder", "decoder")}
+LAYERS |= dict(d_model=16, encoder_ffn_dim=24, decoder_ffn_dim=24, decoder_start_token_id=0)
+OTHER_KINDS = {
+    "t5": ("Seq2SeqLM", dict(d_kv=8, d_ff=24, decoder_start_token_id=0)),
+    "bart": ("Seq2SeqLM", LAYERS),
+    "whisper": ("SpeechSeq2Seq", LAYERS | dict(num_mel_bins=4, max_source_positions=5)),
+    "bert": ("MaskedLM", {}),
+    "esm": ("MaskedLM", {}),  # it adds a trained bias to its head's output
+}
+
+
+def other_kind(kind):
+    """A model without dropout, and its inputs."""
+    torch.manual_seed(0)
+    auto, changes = OTHER_KINDS[kind]
+    config = transformers.AutoConfig.for_model(kind, **SIZES | changes)
+    vars(config).update({name: 0.0 for name in vars(config) if "dropout" in name})
+    model, inputs = getattr(transformers, f"AutoModelFor{auto}").from_config(config), batch()
+    if kind == "whisper":
+        inputs = {"input_features": torch.randn(3, 4, 10), "labels": inputs["labels"]}
+    return model.train(), inputs

@@ -85,7 +85,7 @@ def head_kernels(dtype, gradient=False):
     head, row, out = capped_head(dtype, 4096), meta(N), meta(N, 50_304, dtype=dtype)
     target = meta(N, dtype=torch.int64)
     launchers.exponentials(head, target, row, out, Epilogue(True, True, meta(V)))
-    launchers.survey(head, Randomness(meta(N, 3), row), meta(N, 50_304))
+    launchers.lse_forward(head, Randomness(meta(N, 3), row), meta(N, 50_304))
     if gradient:
         launchers.dlogits_recompute(head, DLogits(*[row] * 6, target, row, meta(V)), out)
 

@@ -175,9 +175,9 @@ def test_a_tile_that_compiles_too_large_gives_way_to_the_next(kernels, monkeypat
     assert kernels.launched.count("nlm_recurrent_forward") == LSTM.T
 
 
-def test_a_prepared_kernel_is_launched_with_every_argument_in_order():
-    calls = []
-    compiled = {(7, 1, 1): lambda *args: calls.append(args)}
+def test_a_prepared_kernel_is_launched_with_every_argument_in_order(monkeypatch):
+    calls, compiled = [], {(7,): lambda *args: calls.append(args)}
+    monkeypatch.setattr(launch, "_direct", lambda compiled, grid, device: compiled[grid])
     prepared = launch.Prepared(SimpleNamespace(), torch.device("cpu"), (0,), "a", "b", num_warps=2)
     prepared.compiled = compiled
     launch.launch_in_turn([prepared], 7, [(0,), (1,)])

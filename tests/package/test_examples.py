@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import transformers
 
+from tests.deferred.watch import no_logits
 from tests.distributed.launch import ROOT, torchrun
 from tests.integrations.tiny import model_of
 
@@ -30,6 +31,24 @@ def losses_in(text):
 def test_converting_an_lstm(example):
     before, first, *_, last = example("convert_lstm.py")
     assert before == pytest.approx(first, abs=2e-3) and last < first - 1
+
+
+def test_converting_a_gpt(example):
+    with no_logits():
+        ours = example("convert_gpt.py")
+    assert ours == pytest.approx(example("convert_gpt.py", "--plain"), abs=2e-3)
+    assert ours[-1] < ours[0] - 1
+
+
+def test_a_sample_of_the_sweep():
+    sweep = runpy.run_path(str(ROOT / "examples/sweep_transformers.py"))
+    sample = {"opt": "OPTForCausalLM", "mamba": "MambaForCausalLM", "xlnet": "XLNetLMHeadModel"}
+    sample |= {"roberta": "RobertaForMaskedLM", "marian": "MarianMTModel"}
+    sample |= {"fsmt": "FSMTForConditionalGeneration"}
+    found = [
+        sweep["verdict"](kind, getattr(transformers, name))[0] for kind, name in sample.items()
+    ]
+    assert found == ["fused"] * 5 + ["built"]
 
 
 def test_fine_tuning(example, tmp_path):

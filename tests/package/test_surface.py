@@ -90,6 +90,7 @@ LAYERS = [
     "vectors",
     "text",
     "models",
+    "deferred",
     "integrations",
     "layers",
     "functional",

@@ -97,3 +97,25 @@ def linear_cross_entropy(
     if reduction == "none":
         results = [values.view(shape) for values in results]
     return LossAndStats(*results) if return_stats else results[0]
+
+
+def cross_entropy_and_rows(
+    x: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None,
+    weight: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+    memory_budget: int | None,
+    **options: Any,
+) -> list[Tensor]:
+    """The loss of checked (N, D) operands, and each counted row's log-sum-exp and argmax."""
+    weight = arguments.constant("weight", weight, (len(linear_weight),), "linear_weight", x)
+    chosen = arguments.options_for(
+        "cross_entropy", temperature, softcap, memory_budget, skip_ignored=True, return_rows=True,
+        **options,
+    )  # fmt: skip
+    inputs = Inputs(x, linear_weight, linear_bias, ids=target, class_weight=weight)
+    return driver.run(inputs, chosen)

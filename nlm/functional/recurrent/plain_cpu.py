@@ -4,6 +4,7 @@ One token of a small layer takes tens of microseconds, and the general path's ch
 as much again. Whatever is not plainly right gives None here, and takes that path.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from nlm.fallback.recurrent import native
 from nlm.functional import backends
 from nlm.functional.checks import PLAIN
-from nlm.torch_private import transforming
+from nlm.kernels.recurrent.operands import CELLS
+from nlm.torch_private import profiling, transforming
 
 STEPS: dict[str, Any] = {
     "tanh": torch.rnn_tanh_cell,
@@ -28,7 +30,7 @@ def _is_plain(x: Any, weight: Tensor, axes: int) -> bool:
     if x.dim() != axes or x.dtype is not weight.dtype or x.numel() == 0 or weight.numel() == 0:
         return False
     usual = backends.setting() in ("auto", "torch") and x.shape[-1] == weight.shape[1]
-    return usual and not (torch.is_autocast_enabled("cpu") or transforming())
+    return usual and not (torch.is_autocast_enabled("cpu") or transforming() or profiling())
 
 
 def _is_state(cell: str, hx: Any, x: Tensor, shape: tuple[int, ...]) -> bool:
@@ -48,6 +50,13 @@ def step(cell: str, x: Any, hx: Any, weights: tuple, H: int) -> Any:
     return None
 
 
+@functools.lru_cache(maxsize=256)
+def _shapes(cell: str, D: int, H: int, layers: int, directions: int, bias: bool) -> list[tuple]:
+    rows = CELLS[cell].gates * H
+    widths = [D] * directions + [directions * H] * directions * (layers - 1)
+    return [s for width in widths for s in ((rows, width), (rows, H), *[(rows,)] * 2 * bias)]
+
+
 def layers(module: Any, x: Any, hx: Any, weights: list[Tensor]) -> Any:
     """For a module with none of nlm's own options."""
     cell, first = module.cell, module.batch_first
@@ -55,7 +64,10 @@ def layers(module: Any, x: Any, hx: Any, weights: list[Tensor]) -> Any:
         return None
     if cell == "lstm" and x.itemsize == 2:  # PyTorch's op would round c at every step
         return None
-    shape = (module.num_layers * (1 + module.bidirectional), x.shape[1 - first], module.hidden_size)
+    H, layers, directions = module.hidden_size, module.num_layers, 1 + module.bidirectional
+    if [w.shape for w in weights] != _shapes(cell, x.shape[2], H, layers, directions, module.bias):
+        return None
+    shape = (layers * directions, x.shape[1 - first], H)
     if hx is None:
         zeros = x.new_zeros(shape)
         hx = (zeros, zeros) if cell == "lstm" else zeros

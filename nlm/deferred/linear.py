@@ -1,0 +1,59 @@
+"""`nn.Linear`'s forward, with its result deferred."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from nlm import torch_private
+from nlm.deferred.call import HeadCall, are_few
+from nlm.deferred.gradients import DeferredHead
+from nlm.deferred.settings import ModelCall, Settings
+from nlm.deferred.tensor import Deferred
+from nlm.functional.checks import FLOATS, PLAIN
+from nlm.functional.wiring import autocast_dtype
+
+
+def _why_not(x: Any, parameters: list[Tensor]) -> str | None:
+    if torch.compiler.is_compiling():
+        return "its head is under torch.compile, which cannot defer them"
+    if torch.jit.is_tracing() or torch_private.transforming() or torch_private.is_recording():
+        return "its head is being traced or transformed"
+    for name, each in zip(("input", "weight", "bias"), (x, *parameters), strict=False):
+        if type(each) not in PLAIN or each.is_nested or each.layout != torch.strided:
+            return f"its head's {name} is a {type(each).__name__}, and no plain tensor"
+    return None
+
+
+def _dtype_of(x: Tensor, parameters: list[Tensor]) -> torch.dtype | None:
+    """That of the logits. None if there are none, or `linear` has an error to raise."""
+    cast, weight = autocast_dtype(x), parameters[0]
+    operands = (x, *parameters)
+    dtypes = {t.dtype if t.dtype == torch.float64 else cast or t.dtype for t in operands}
+    usual = all(t.dtype in FLOATS and t.device == x.device for t in operands)
+    shaped = weight.dim() == 2 and x.shape[-1:] == weight.shape[1:]
+    shaped &= all(bias.shape == weight.shape[:1] for bias in parameters[1:])
+    fits = usual and shaped and len(dtypes) == 1 and x.numel() > 0 and len(weight) > 1
+    return dtypes.pop() if fits else None
+
+
+def deferred_linear(
+    head: Any, x: Tensor, settings: Settings, model_call: ModelCall | None, copies: bool
+) -> Tensor:
+    """`copies` says that the weight may be freed before the logits are used."""
+    parameters = [each for each in (head.weight, head.bias) if each is not None]
+    training = head.training and torch.is_grad_enabled()
+    if cause := _why_not(x, parameters):
+        if model_call is not None:
+            model_call.used = True
+        # The recorder of a compiled Hugging Face model calls its head with no rows.
+        if (training if model_call is None else model_call.reports) and x.numel():
+            settings.report(cause)
+        return linear(x, *parameters)
+    dtype = _dtype_of(x, parameters)
+    decodes = model_call is None and not torch.is_grad_enabled()
+    if dtype is None or (decodes and are_few(x.numel() // x.shape[-1], x.shape[-1])):
+        return linear(x, *parameters)
+    call = HeadCall(x, parameters, dtype, settings, model_call, training=training, copies=copies)
+    return DeferredHead.apply(Deferred, call, x, *parameters)

@@ -1,0 +1,41 @@
+"""A drop-in output layer, which fuses whatever loss is taken of its logits."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from nlm import torch_private
+from nlm.deferred.linear import deferred_linear
+from nlm.deferred.settings import Settings
+from nlm.functional.head.arguments import budget_in_bytes
+
+
+class DeferredLinear(nn.Linear):
+    """An `nn.Linear` whose logits are built only if something needs them.
+
+    Views, slices, scaling, a tanh cap, a bias and `log_softmax` leave them deferred.
+    `cross_entropy`, `nll_loss`, `gather`, `logsumexp` and `argmax` then run as fused ops, within
+    `memory_budget`. Anything else builds them. In training that warns once, with
+    `LogitsBuiltWarning`, or with `strict` raises `RuntimeError`.
+
+    >>> logits = DeferredLinear(8, 100, strict=True)(torch.randn(2, 5, 8))
+    >>> target = torch.randint(100, (2, 5))
+    >>> nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), target[:, 1:]).backward()
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        memory_budget: int | str | None = None,
+        strict: bool = False,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._nlm = Settings(budget_in_bytes(memory_budget), bool(strict))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return deferred_linear(self, input, self._nlm, None, torch_private.is_under_fsdp(self))
