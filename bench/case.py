@@ -41,6 +41,7 @@ class Case:
     autocast: bool = False  # a layer's, to bfloat16
     compiled: bool = False  # nlm's layer is under torch.compile, and PyTorch's is not
     memory_budget: int | None = None
+    sampled_backward: float | None = None  # the share that the sampled contender takes
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -111,9 +112,17 @@ def compiled(contender: Contender) -> Contender:
     return make
 
 
+SAMPLED = f"{OURS} with sampled_backward, approximate"
+
+
 def is_yardstick(name: str) -> bool:
     """A yardstick does other work than the case's. It is neither checked nor counted as a peer."""
     return name == FLOOR or name.startswith(f"{OURS}, ")
+
+
+def is_approximate(name: str) -> bool:
+    """Its gradients are not exact. It is checked and timed, and listed apart from the peers."""
+    return name.endswith(", approximate")
 
 
 class Peer(NamedTuple):

@@ -133,6 +133,8 @@ CPU_CASES = [
     _layer("cpu-compiled", "lstm", 20, 200, 35, compiled=True, dtype="float32"),
     _layer("cpu-token", "lstm", 1, 256, 1, backward=False, dtype="float32"),
     *(_step(kind, 1, 256, False, "float32") for kind in GATES),
+    replace(_CPU, name="cpu-nanogpt", features=512),
+    Case("cpu-gpt2", LOSS, 4096, 768, 50_257, "float32"),
     _CPU_BFLOAT16,
     *(
         replace(_CPU_BFLOAT16, name=f"cpu-bfloat16-{name}-{N}", rows=N, backward=False, **changes)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 import nlm
-from nlm.bench.case import EAGER, OURS, Case
+from nlm.bench.case import EAGER, OURS, SAMPLED, Case
 from nlm.bench.measure import measure, ran
 from nlm.bench.ops import OPS
 from nlm.bench.ops.head import KL, LOGPROBS, LOSS, SAMPLE, SOFTMAX, TOPK
@@ -25,6 +25,7 @@ CASES = (
     replace(_HEAD, name="loss, float32", dtype="float32"),
     replace(_HEAD, name="loss, float16", dtype="float16"),
     Case("loss, recomputed", LOSS, 128, 16, 32_768, "float16", memory_budget=11 * 2**20),
+    replace(_HEAD, name="loss, sampled backward", sampled_backward=0.9),
     replace(_HEAD, name="scoring", op=LOGPROBS),
     replace(_HEAD, name="distillation", op=KL),
     replace(_HEAD, name="softmax", op=SOFTMAX),
@@ -51,8 +52,9 @@ def _check(backend: str, device: torch.device, case: Case) -> Check:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     everyone = OPS[case.op].contenders(case, gpu=False)
+    names = (EAGER, SAMPLED if case.sampled_backward else OURS)
     with nlm.backend(backend), listening() as events:
-        row = measure(case, {name: everyone[name] for name in (EAGER, OURS)}, device, None)[1]
+        row = measure(case, {name: everyone[name] for name in names}, device, None)[1]
     kernels = list(dict.fromkeys(event.kernel for event in events if isinstance(event, Launch)))
     failure = None if ran(row) else row.note
     if kernels and case == MULTI_SM_LAYER:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from nlm.bench import timer
-from nlm.bench.case import EAGER, OURS, Case, Entrant, is_yardstick
+from nlm.bench.case import EAGER, OURS, Case, Entrant, is_approximate, is_yardstick
 from nlm.bench.memory import refuse_to_swap
 from nlm.bench.ops import OPS
 from nlm.bench.ops.head import SPREAD
@@ -52,7 +52,7 @@ def measure(
                 error = judge(step())
                 row.error = error if math.isfinite(error) else None
                 limit = PEER_ERROR
-                if name.startswith(OURS):
+                if name.startswith(OURS) and not is_approximate(name):
                     plain = rows.get(EAGER, Row(EAGER))
                     limit = allowed_error((plain.error or 0) * ran(plain), rounding, 6 * SPREAD)
                 if error > limit:

@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nlm.bench.case import OURS, is_yardstick
+from nlm.bench.case import OURS, is_approximate, is_yardstick
 
 FASTER, LEVEL, SLOWER, UNCLEAR = "faster", "level", "slower", "unclear"
 MARGIN = 1.05  # within which two times are level
@@ -74,4 +74,5 @@ def verdict(row: Row, other: Row | None, paired: bool = True) -> str | None:
 
 def best_peer(rows: list[Row]) -> Row | None:
     peers = [r for r in rows if r.seconds and r.contender != OURS and not is_yardstick(r.contender)]
+    peers = [row for row in peers if not is_approximate(row.contender)]
     return min(peers, key=lambda row: row.seconds or 0.0, default=None)

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
+import nlm
 from nlm import functional
 from nlm.bench.case import (
     COMPILED,
     FLOOR,
+    SAMPLED,
     Case,
     Forward,
     Op,
@@ -101,6 +104,24 @@ def bare_gemms(case: Case, tensors: Tensors) -> Forward:
     return products
 
 
+def sampled(case: Case, tensors: Tensors) -> Forward:
+    options = check.options_of(case) | {"memory_budget": case.memory_budget}
+    options["sampled_backward"] = case.sampled_backward or 0.25
+    return lambda: functional.linear_cross_entropy(**tensors, **options)
+
+
+def samples(case: Case) -> bool:
+    """Unless asked, only at widths where it can pay."""
+    return case.backward and bool(case.sampled_backward or case.features >= 768)
+
+
+def deferred(case: Case, tensors: Tensors) -> Forward:
+    """nanoGPT's loss, on a `DeferredLinear`."""
+    head: Any = nlm.DeferredLinear(case.features, case.width, bias=False, device="meta")
+    head.weight, x, target = tensors["linear_weight"], tensors["input"], tensors["target"]
+    return stepper(lambda: cross_entropy(head(x).view(-1, case.width), target.view(-1)), tensors)
+
+
 def no_options(case: Case, tensors: Tensors) -> Forward:
     bare = {name: t for name, t in tensors.items() if name not in ("weight", "token_weight")}
     return stepper(ours(replace(case, every_option=False), bare), bare)
@@ -143,6 +164,8 @@ OPS = (
         _peer("FLA", peers.fla),
         _peer("FLA, 16-bit sums", peers.fla, accumulate_grad_in_fp32=False),
         _peer("quack", peers.quack),
+        Peer(SAMPLED, sampled, when=samples),
+        Peer("nlm, deferred", deferred, when=lambda case: case.name in ("gpt2", "cpu-nanogpt")),
         Peer("nlm, no options", no_options, when=lambda case: case.every_option),
         Peer("nlm, none ignored", none_ignored, when=lambda case: case.ignored),
         PRODUCTS,

@@ -49,7 +49,7 @@ def everything(runs: list[Results]) -> str:
         sections += [f"## {literal(results.environment['device'])}"]
         sections += [literal(f"{heading(results.environment)}. {tables.ceilings(results)}")]
         sections += [tables.tally(results), markdown(tables.standings(results))]
-        sections += [markdown(tables.details(results))]
+        sections += map(markdown, tables.contenders(results))
     return "\n\n".join(sections)
 
 

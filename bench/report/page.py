@@ -54,7 +54,7 @@ def page(results: Results, changes: list[Change] | None = None) -> str:
     parts += [
         "<p>Speed is the best peer's time over the contender's. Spread is the interquartile range "
         "over the median. Error is relative, against float64.</p>",
-        _table(tables.details(results)),
+        *map(_table, tables.contenders(results)),
     ]
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     head += f"{_element('title', title)}<style>{STYLE}</style>"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from nlm.bench.case import Case
+from nlm.bench.case import FLOOR, Case, is_approximate
 from nlm.bench.compare import Change
 from nlm.bench.ops import OPS
 from nlm.bench.report.text import Cells, duration, figure, heading, literal, markdown
@@ -59,13 +59,33 @@ def details(results: Results) -> Cells:
     header = ["Case", "Contender", "Time", "Spread", "Speed", "Share of floor", "Tokens/s"]
     cells = [[*header, "Peak MiB", "Error", "Note"]]
     for case, rows in results.cases.items():
-        for row in rows:
+        for row in (row for row in rows if not is_approximate(row.contender)):
             derived = results.derived(case, row).values()
             times = [duration(row.seconds), figure(row.spread, "{:.0%}")]
             times += map(figure, derived, ("{:.2f}×", "{:.0%}", "{:,.0f}"))
             rest = [mebibytes(row.peak_bytes), figure(row.error, "{:.1e}"), row.note]
             cells.append([case.name, row.contender, *times, *rest])
     return cells
+
+
+def approximate(results: Results) -> Cells:
+    """Contenders whose gradients are not exact. The inputs are random, unlike a trained head's."""
+    cells = [
+        ["Case", "Approximate", "Time", "Over exact nlm", "Over the bare GEMMs", "Error", "Note"]
+    ]
+    for case, rows in results.cases.items():
+        for row in (row for row in rows if is_approximate(row.contender)):
+            others = (speed(other, row) for other in (row_of(rows), row_of(rows, FLOOR)))
+            times = [duration(row.seconds), *(figure(ratio, "{:.2f}×") for ratio in others)]
+            name = row.contender.removesuffix(", approximate")
+            cells.append([case.name, name, *times, figure(row.error, "{:.1e}"), row.note])
+    return cells
+
+
+def contenders(results: Results) -> list[Cells]:
+    """The exact ones, and then any others."""
+    others = approximate(results)
+    return [details(results), *[others] * (len(others) > 1)]
 
 
 def changes(found: list[Change]) -> Cells:
@@ -94,5 +114,5 @@ def ceilings(results: Results) -> str:
 def as_markdown(results: Results) -> str:
     """The standings come last, where a terminal leaves them in view."""
     top = [literal(heading(results.environment)), literal(ceilings(results))]
-    tables = [markdown(details(results)), markdown(standings(results))]
+    tables = [*map(markdown, contenders(results)), markdown(standings(results))]
     return "\n\n".join([*top, *tables, tally(results)])

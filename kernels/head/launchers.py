@@ -6,6 +6,7 @@ from nlm.kernels.head.dlogits import dlogits_from_stored, dlogits_recompute, sca
 from nlm.kernels.head.exponentials import exponentials
 from nlm.kernels.head.lse import lse_forward
 from nlm.kernels.head.rejection_sampling import rejection_sample
+from nlm.kernels.head.sampled_columns import gather_columns, marginals
 from nlm.kernels.head.scale_rows import scale_rows
 from nlm.kernels.head.softmax_gradient import softmax_gradient, upstream_totals
 from nlm.kernels.head.statistics import statistics
@@ -19,7 +20,9 @@ __all__ = [
     "dlogits_from_stored",
     "dlogits_recompute",
     "exponentials",
+    "gather_columns",
     "lse_forward",
+    "marginals",
     "rejection_sample",
     "scale_rows",
     "scatter_ids",

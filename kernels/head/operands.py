@@ -74,6 +74,14 @@ class Partials(NamedTuple):
     weighted: Tensor | None = None  # Σ smoothing_weight * logit
 
 
+class Marginals(NamedTuple):
+    """Of a block of the logits' gradient, without its targets' entries."""
+
+    row_sums: Tensor
+    column_sums: Tensor
+    column_squares: Tensor
+
+
 class Totals(NamedTuple):
     """A token's partials, combined over the whole vocabulary. Each has shape (N,)."""
 

@@ -48,6 +48,12 @@ def share(text: str) -> float:
     return float(text)
 
 
+def portion(text: str) -> float:
+    if not 0 < (value := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most 1")
+    return value
+
+
 def printable(text: str) -> str:
     """Users' text must not drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -18,7 +18,14 @@ from nlm.bench.results_file import Results, load_results
 from nlm.bench.runner import Runner
 from nlm.bench.standing import row_of
 from nlm.cli import selection
-from nlm.cli.arguments import UsageError, add_common, check_outputs, require_library, tuned_table
+from nlm.cli.arguments import (
+    UsageError,
+    add_common,
+    check_outputs,
+    portion,
+    require_library,
+    tuned_table,
+)
 from nlm.cli.progress import Progress
 from nlm.system.files import save_json, save_text
 
@@ -28,6 +35,9 @@ GPU_SECONDS = 285.0  # the default suite's limit
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--op", choices=OPS, help="only this op")
     selection.add_selection(parser)
+    parser.add_argument(
+        "--sampled-backward", type=portion, metavar="SHARE", help="also time the loss with this"
+    )
     effort = parser.add_mutually_exclusive_group()
     effort.add_argument("--quick", action="store_true", help="a few cases, beside PyTorch alone")
     effort.add_argument("--full", action="store_true", help="every case and peer, for longer")

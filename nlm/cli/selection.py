@@ -9,6 +9,7 @@ from dataclasses import replace
 from nlm.bench import cases as suite
 from nlm.bench.case import DTYPES, Case
 from nlm.bench.ops import OPS
+from nlm.bench.ops.head import LOSS
 from nlm.bench.runner import Runner
 from nlm.cli.arguments import UsageError, open_device, positive
 
@@ -88,6 +89,8 @@ def select(options: argparse.Namespace, gpu: bool, full: bool = False) -> list[C
         chosen = suite.both_ways(*chosen) if gpu else chosen
     changes = {"dtype": options.dtype} if options.dtype else {}
     changes |= {"backward": False} if options.forward_only else {}
+    if share := getattr(options, "sampled_backward", None):
+        chosen = [replace(c, sampled_backward=share) if c.op == LOSS else c for c in chosen]
     return list(dict.fromkeys(replace(case, **changes) for case in chosen))
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nlm.cli.arguments import UsageError, count, positive, share, size, whole
+from nlm.cli.arguments import UsageError, count, portion, positive, share, size, whole
 from nlm.kernels.mixing.operands import ACTIVATIONS
 from nlm.models.architecture import Architecture
 from nlm.models.language import CHOICES_OF_ACTIVATION, COMPOSITIONS
@@ -55,6 +55,7 @@ FLAGS: dict[str, dict[str, tuple[Any, str]]] = {
         "schedule": (recipes.SCHEDULES, "of the rate"),
         "warmup": (whole, "steps"),
         "precision": (recipes.PRECISIONS, "of autocast"),
+        "sampled_backward": (portion, "experimental: the vocabulary's share that backward takes"),
         "seed": (int, "of all chance"),
     },
 }

@@ -127,10 +127,10 @@ def cross_entropy(
     settings.read_logsumexp = settings.read_argmax = False
     options: dict[str, Any] = dict(
         weight=weight, ignore_index=ignore_index, reduction=reduction,
-        label_smoothing=label_smoothing,
+        label_smoothing=label_smoothing, sampled_backward=settings.sampled_backward,
     )  # fmt: skip
 
-    if shares_gradient and weight is None and not label_smoothing:
+    if shares_gradient and weight is None and not (label_smoothing or settings.sampled_backward):
         counted = target != ignore_index
         loss = -score(rows, target.where(counted, 0)).logprobs.where(counted, 0)
         if reduction != "none":

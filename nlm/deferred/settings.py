@@ -26,6 +26,7 @@ class Settings:
 
     budget: int | None = None
     strict: bool = False
+    sampled_backward: float | None = None
     warned: set[str] = field(default_factory=set)
     # What was read from the logits since the last loss. The next loss finds it in its own pass.
     read_logsumexp: bool = False

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from nlm.deferred.settings import Settings
-from nlm.functional.head.arguments import budget_in_bytes
+from nlm.functional.head.arguments import budget_in_bytes, share_of
 from nlm.integrations import heads, huggingface, loss_module
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
 from nlm.layers.deferred import DeferredLinear
@@ -31,13 +31,14 @@ def convert(
     head: Head | Sequence[Head] | None = None,
     memory_budget: int | str | None = None,
     strict: bool = False,
+    sampled_backward: float | None = None,
 ) -> M:
     """Move `model` to nlm's layers, in place, and return it.
 
     torch.nn's recurrent layers and cells become nlm's. `head` is an `nn.Linear` of the model, its
     name, or several, and each becomes a `DeferredLinear`. A Hugging Face model needs no `head`: it
-    defers its logits in every call that has labels. Losses stay within `memory_budget`. Modules
-    stay the same objects, with their parameters, hooks and mode.
+    defers its logits in every call that has labels. `memory_budget` and `sampled_backward` go to
+    `linear_cross_entropy`. Modules stay the same objects, with their parameters, hooks and mode.
 
     The "nlm" logger tells what was changed, and warns of what was left. With `strict`, anything
     that would be left raises `ValueError` and nothing is changed, and a training step that is not
@@ -49,7 +50,8 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, and must be a torch.nn.Module")
-    given, chosen = Settings(budget_in_bytes(memory_budget), strict), _heads_of(model, head)
+    given = Settings(budget_in_bytes(memory_budget), strict, share_of(sampled_backward))
+    chosen = _heads_of(model, head)
     changes: dict[str, Callable[[], None]] = {}
     left, has_head = [], False
     for path, module in model.named_modules():
@@ -127,4 +129,7 @@ def _fuse(module: Any, given: Settings) -> None:
     else:
         module.__class__ = HEADS.get(type(module), type(module))
     old = getattr(module, "_nlm", None) or Settings()
-    module._nlm = Settings(given.budget or old.budget, given.strict or old.strict, set(old.warned))
+    module._nlm = Settings(
+        given.budget or old.budget, given.strict or old.strict,
+        given.sampled_backward or old.sampled_backward, set(old.warned),
+    )  # fmt: skip

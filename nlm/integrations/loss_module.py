@@ -20,4 +20,5 @@ class LinearCrossEntropyLoss(THEIRS or nn.Module):  # type: ignore[misc]
             linear_bias=None if bias is None else bias.view(shape), weight=self.weight,
             reduction=self.reduction, ignore_index=self.ignore_index,
             label_smoothing=self.label_smoothing, memory_budget=self._nlm.budget,
+            sampled_backward=self._nlm.sampled_backward,
         )  # fmt: skip

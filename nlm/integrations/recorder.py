@@ -197,7 +197,8 @@ def causal_loss(
         loss = linear_cross_entropy(
             logits.hidden, source.head.weight, target, linear_bias=source.head.bias,
             reduction="mean" if num_items_in_batch is None else "sum", ignore_index=ignore_index,
-            memory_budget=source.settings.budget, **options,
+            memory_budget=source.settings.budget,
+            sampled_backward=source.settings.sampled_backward, **options,
         )  # fmt: skip
     source.fused = True
     if isinstance(num_items_in_batch, Tensor):

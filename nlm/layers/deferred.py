@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from nlm import torch_private
 from nlm.deferred.linear import deferred_linear
 from nlm.deferred.settings import Settings
-from nlm.functional.head.arguments import budget_in_bytes
+from nlm.functional.head.arguments import budget_in_bytes, share_of
 
 
 class DeferredLinear(nn.Linear):
@@ -16,7 +16,8 @@ class DeferredLinear(nn.Linear):
     Views, slices, scaling, a tanh cap, a bias and `log_softmax` leave them deferred.
     `cross_entropy`, `nll_loss`, `gather`, `logsumexp` and `argmax` then run as fused ops, within
     `memory_budget`. Anything else builds them. In training that warns once, with
-    `LogitsBuiltWarning`, or with `strict` raises `RuntimeError`.
+    `LogitsBuiltWarning`, or with `strict` raises `RuntimeError`. `sampled_backward` is as in
+    `linear_cross_entropy`.
 
     >>> logits = DeferredLinear(8, 100, strict=True)(torch.randn(2, 5, 8))
     >>> target = torch.randint(100, (2, 5))
@@ -33,9 +34,12 @@ class DeferredLinear(nn.Linear):
         *,
         memory_budget: int | str | None = None,
         strict: bool = False,
+        sampled_backward: float | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._nlm = Settings(budget_in_bytes(memory_budget), bool(strict))
+        self._nlm = Settings(
+            budget_in_bytes(memory_budget), bool(strict), share_of(sampled_backward)
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         return deferred_linear(self, input, self._nlm, None, torch_private.is_under_fsdp(self))

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from nlm import functional as F
-from nlm.functional.head.arguments import budget_in_bytes, cap_of
+from nlm.functional.head.arguments import budget_in_bytes, cap_of, share_of
 
 
 class OutputLayer(nn.Module):
     """The parameters of a head, with `nn.Linear`'s names and initialisation."""
+
+    sampled_backward: float | None = None  # for pickles that were made without it
 
     def __init__(
         self,
@@ -23,11 +25,13 @@ class OutputLayer(nn.Module):
         *,
         softcap: float | None = None,
         memory_budget: int | str | None = None,
+        sampled_backward: float | None = None,
     ) -> None:
         super().__init__()
         self.in_features, self.vocab_size = in_features, vocab_size
         self.softcap = cap_of(softcap)
         self.memory_budget = budget_in_bytes(memory_budget)
+        self.sampled_backward = share_of(sampled_backward)
         self.weight = nn.Parameter(torch.empty(vocab_size, in_features, device=device, dtype=dtype))
         biases = nn.Parameter(torch.empty(vocab_size, device=device, dtype=dtype)) if bias else None
         self.bias: nn.Parameter | None
@@ -81,6 +85,7 @@ class LinearSoftmax(OutputLayer):
         skip_ignored: bool = True,
         return_stats: bool = False,
         temperature: float = 1.0,
+        generator: torch.Generator | None = None,
     ) -> Any:
         if target is None:
             return F.linear_softmax(input, self.weight, **self.head_options(temperature))
@@ -96,5 +101,7 @@ class LinearSoftmax(OutputLayer):
             token_weight=token_weight,
             skip_ignored=skip_ignored,
             return_stats=return_stats,
+            sampled_backward=self.sampled_backward,
+            generator=generator,
             **self.head_options(temperature),
         )

@@ -68,10 +68,11 @@ class MultiTokenHead(OutputLayer):
         extra_weight: float = 0.3,
         softcap: float | None = None,
         memory_budget: int | str | None = None,
+        sampled_backward: float | None = None,
     ) -> None:
         super().__init__(
             in_features, vocab_size, bias, device, dtype,
-            softcap=softcap, memory_budget=memory_budget,
+            softcap=softcap, memory_budget=memory_budget, sampled_backward=sampled_backward,
         )  # fmt: skip
         number("depth", integer("depth", depth), 0)
         if blocks is not None and len(blocks) != depth:
@@ -95,6 +96,7 @@ class MultiTokenHead(OutputLayer):
         skip_ignored: bool = True,
         per_depth: bool = False,
         temperature: float = 1.0,
+        generator: torch.Generator | None = None,
     ) -> Tensor:
         head = self.head_options(temperature)
         if target is None:
@@ -115,6 +117,8 @@ class MultiTokenHead(OutputLayer):
             label_smoothing=label_smoothing,
             z_loss=z_loss,
             skip_ignored=skip_ignored,
+            sampled_backward=self.sampled_backward,
+            generator=generator,
             **head,
         )
         return loss.flatten(1).sum(1) if per_depth else loss

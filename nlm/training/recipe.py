@@ -33,6 +33,7 @@ class Recipe:
     init: float | None = None  # every parameter uniform within this
     precision: str = "float32"
     seed: int = 0
+    sampled_backward: float | None = None
 
     def total_steps(self, per_epoch: int) -> int:
         if self.steps or self.epochs:

@@ -47,6 +47,7 @@ class Trainer:
 
     def __init__(self, model: nn.Module, recipe: Recipe, ids: Tensor, V: int) -> None:
         self.model, self.recipe, self.V = model, recipe, V
+        model.get_submodule("head").sampled_backward = recipe.sampled_backward  # type: ignore[assignment]
         self.device = next(model.parameters()).device
         self.batches = Batches(ids, recipe.batch, recipe.length, recipe.carry)
         self.steps = recipe.total_steps(len(self.batches))

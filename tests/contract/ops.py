@@ -96,10 +96,12 @@ def planned(chosen, blocks=Blocks(2**20, 2**20)):  # noqa: B008
 
     usual = plans.choose_plan
 
-    def choose_plan(op, work, traced):
+    def choose_plan(op, work, traced, among=None):
+        if among is None and plans.Sampled.applies(op):
+            return plans.Sampled  # which asks again
         forced = (plan for plan in plans.PLANS if chosen and issubclass(plan, chosen))
         possible = (plan for plan in forced if plan.applies(op) and any(work.wanted))
-        return next(possible, None) or usual(op, work, traced)
+        return next(possible, None) or usual(op, work, traced, among)
 
     patches = {
         "chunk_rows": lambda *_: blocks.rows,
@@ -135,6 +137,7 @@ class Op:
         if module is not functional:
             options.pop("memory_budget", None)
             options.pop("skip_ignored", None)
+            options.pop("sampled_backward", None)
         if self.function == "lstm_step":
             return lambda hx, cx, **tensors: function(hx=(hx, cx), **tensors, **options)
         if self.result is not None:

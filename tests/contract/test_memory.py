@@ -29,6 +29,8 @@ KINDS = {
     "log-softmax": LOG_SOFTMAX,
     "loss-weighted-capped": WEIGHTED.given(softcap=9.0),
     "loss-smooth-capped": SMOOTH.given(softcap=9.0),
+    "loss-sampled": LOSS.given(sampled_backward=0.25),
+    "loss-sampled-by-token": SMOOTH.given(sampled_backward=0.9, reduction="none"),
     "logprobs-capped": SEVERAL.given(softcap=9.0),
     "topk": TOPK,
     "kl-capped": KL.given(divergence="jensen-shannon", softcap=9.0),

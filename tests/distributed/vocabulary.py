@@ -45,6 +45,22 @@ def scores_and_gradients(mesh, kernels):
             check(mesh, op, op.tensors(CPU, dtype, (11, 24, V)))
 
 
+def sampled_backward(mesh, kernels):
+    """With every column kept it is exact. With a quarter, the mean of many draws nears that."""
+    for V in (75, 4):
+        op = ops.SMOOTH.given(sampled_backward=0.999)
+        check(mesh, op, op.tensors(CPU, size=(11, 24, V)))
+    tensors = ops.LOSS.tensors(CPU, spread=1.0)
+
+    def dx(share):
+        op = ops.LOSS.given(sampled_backward=share)
+        return run(op.formula(), shard(mesh, leaves(tensors)))["input"]
+
+    if not kernels:
+        errors = torch.stack([dx(0.25) for _ in range(64)]) - dx(None)
+        assert 0 < errors.mean(0).norm() < errors.flatten(1).norm(dim=1).mean() / 5
+
+
 def special_values(mesh, kernels):
     tensors = ops.LOSS.tensors(CPU)
     check(mesh, ops.LOSS, tensors, names=["linear_weight"])  # with a plain bias
@@ -108,4 +124,4 @@ def refusals(mesh, kernels):
         F.linear_softmax(given["input"], given["linear_weight"])
 
 
-CHECKS = [scores_and_gradients, special_values, sampling, refusals]
+CHECKS = [sampled_backward, scores_and_gradients, special_values, sampling, refusals]

@@ -136,6 +136,7 @@ def test_scan_tiles(kernels, tile):
 # The kernels that have no tile, and the options that change the others most.
 OTHERS = {
     "loss-smooth-capped": (ops.SMOOTH.given(softcap=20.0), BF16, (131, 72, 128)),
+    "loss-sampled": (ops.LOSS.given(sampled_backward=0.999), BF16, (35, 16, 131)),
     "loss-float16": (ops.LOSS, torch.float16, (5, 24, 75)),
     "loss-odd-D": (ops.LOSS, BF16, (67, 75, 75)),
     "logprobs": (ops.SEVERAL, BF16, (5, 16, 75)),

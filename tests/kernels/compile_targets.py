@@ -88,6 +88,8 @@ def head_kernels(dtype, gradient=False):
     launchers.lse_forward(head, Randomness(meta(N, 3), row), meta(N, 50_304))
     if gradient:
         launchers.dlogits_recompute(head, DLogits(*[row] * 6, target, row, meta(V)), out)
+        launchers.marginals(out, row, target, V)
+        launchers.gather_columns(out, row, target, meta(4096, dtype=torch.int64), meta(4096))
 
 
 def train(module, x, *args, **options):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from nlm.reference import exact
-from tests.contract.checks import check
+from nlm.reference import exact, plain
+from tests.contract.checks import check, leaves, run
 from tests.contract.ops import LOGPROBS, LOSS, TOPK, each, each_dtype
 
 MODEL = "distilbert/distilgpt2"
@@ -47,3 +47,13 @@ def test_distilgpt2(trained, route, op, dtype):
     wanted = op.formula(exact)(**tensors)
     for name, truth in zip(("output", "output 1"), wanted, strict=False):
         assert (results[name] - truth).abs().max() < 1e-3
+
+
+def test_a_quarter_of_the_vocabulary_is_within_pytorchs_bfloat16_error(trained, fallback):
+    hidden, weight, ids = trained
+    tensors = {"input": hidden.bfloat16(), "linear_weight": weight.bfloat16(), "target": ids}
+    ours = run(LOSS.given(sampled_backward=0.25).formula(), leaves(tensors))
+    theirs = run(LOSS.formula(plain), leaves(tensors))
+    wanted = run(LOSS.formula(exact), leaves(tensors, dtype=torch.float64))
+    for name in ("input", "linear_weight"):
+        assert (ours[name] - wanted[name]).norm() < (theirs[name] - wanted[name]).norm()

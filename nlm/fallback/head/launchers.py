@@ -5,6 +5,7 @@ from nlm.fallback.head.divergence import divergence_gradient, divergences
 from nlm.fallback.head.dlogits import dlogits_from_stored, dlogits_recompute
 from nlm.fallback.head.exponentials import combine, exponentials, statistics
 from nlm.fallback.head.logits import scale_rows, scatter_ids, target_logits
+from nlm.fallback.head.sampled_columns import gather_columns, marginals
 from nlm.fallback.head.softmax import softmax, softmax_gradient, upstream_totals
 
 __all__ = [
@@ -14,7 +15,9 @@ __all__ = [
     "dlogits_from_stored",
     "dlogits_recompute",
     "exponentials",
+    "gather_columns",
     "lse_forward",
+    "marginals",
     "rejection_sample",
     "scale_rows",
     "scatter_ids",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nlm.common.gemm import acc_dtype
 from nlm.fallback.head import launchers as fallback
 from nlm.functional.checks import (
     ArgumentError,
@@ -68,6 +69,30 @@ def positive(name: str, value: Any) -> float:
     if not 0 < real < math.inf:
         raise ArgumentError(f"{name} is {value}, and must be positive and finite")
     return real
+
+
+def share_of(sampled_backward: float | None) -> float | None:
+    if sampled_backward is not None and not 0 < _real("sampled_backward", sampled_backward) <= 1:
+        raise ArgumentError(
+            f"sampled_backward is {sampled_backward}, and must be a share of the vocabulary above "
+            "0 and at most 1, or None"
+        )
+    return None if sampled_backward is None else float(sampled_backward)
+
+
+def check_generator(generator: object, x: Tensor) -> None:
+    if not isinstance(generator, torch.Generator):
+        raise ArgumentTypeError(
+            f"generator is a {type(generator).__name__}, and must be a torch.Generator"
+        )
+    if generator.device.type != x.device.type and not x.is_meta:
+        raise ArgumentError(f"generator is on {generator.device}, and needs {x.device} like input")
+
+
+def uniform(size: tuple[int, ...], x: Tensor, generator: torch.Generator | None) -> Tensor:
+    if generator is None:  # the compiler takes no `generator`, not even None
+        return torch.rand(size, dtype=acc_dtype(x.dtype), device=x.device)
+    return torch.rand(size, dtype=acc_dtype(x.dtype), device=x.device, generator=generator)
 
 
 def cap_of(softcap: float | None, name: str = "softcap") -> float | None:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from nlm.functional.checks import check_shape
@@ -13,7 +14,7 @@ from nlm.functional.head import (
 )
 from nlm.functional.head.arguments import REDUCTIONS
 from nlm.functional.head.dense_loss import dense_cross_entropy, is_dense
-from nlm.functional.head.options import Inputs
+from nlm.functional.head.options import Inputs, Options
 from nlm.functional.head.shards import Local, localise
 
 
@@ -41,6 +42,8 @@ def linear_cross_entropy(
     temperature: float = 1.0,
     softcap: float | None = None,
     memory_budget: int | str | None = None,
+    sampled_backward: float | None = None,
+    generator: torch.Generator | None = None,
 ) -> Any:
     """`cross_entropy(logits, target)`, where the logits are as in `linear_softmax`.
 
@@ -54,6 +57,9 @@ def linear_cross_entropy(
     loss, and makes the mean a weighted one. Tokens that are ignored or weigh 0 are left out of the
     products, for which a GPU has to count them first; `skip_ignored=False` never waits for it.
     `return_stats` gives `(loss, entropy, accuracy)`, the last two unweighted and without gradient.
+
+    `sampled_backward` is experimental. Backward then multiplies only that share of the vocabulary,
+    drawn with `generator`. The loss stays exact, and the gradients are unbiased but noisy.
 
     >>> x, weight, target = torch.zeros(3, 8), torch.ones(100, 8), torch.tensor([7, -100, 0])
     >>> linear_cross_entropy(x, weight, target, reduction="none").exp().round()
@@ -69,6 +75,7 @@ def linear_cross_entropy(
         label_smoothing=arguments.number("label_smoothing", label_smoothing, 0, 1),
         z_loss=arguments.number("z_loss", z_loss, 0),
         skip_ignored=bool(skip_ignored), return_stats=bool(return_stats),
+        sampled_backward=arguments.share_of(sampled_backward),
     )  # fmt: skip
     if is_dense(linear_weight, target):
         given = Inputs(
@@ -90,6 +97,7 @@ def linear_cross_entropy(
         class_weight=arguments.constant("weight", weight, (V,), "linear_weight", x),
         token_weight=arguments.constant("token_weight", token_weight, shape, "target", x),
     )  # fmt: skip
+    inputs, chosen = _with_draws(inputs, chosen, V, generator)
     if shard is None:
         results = driver.run(inputs, chosen)
     else:
@@ -99,6 +107,17 @@ def linear_cross_entropy(
     return LossAndStats(*results) if return_stats else results[0]
 
 
+def _with_draws(
+    inputs: Inputs, options: Options, V: int, generator: torch.Generator | None
+) -> tuple[Inputs, Options]:
+    """It draws whether or not a gradient is wanted, as reentrant checkpointing needs."""
+    if generator is not None:
+        arguments.check_generator(generator, inputs.x)
+    if options.sampled_backward in (None, 1):
+        return inputs, options._replace(sampled_backward=None)
+    return inputs._replace(uniform=arguments.uniform((V,), inputs.x, generator)), options
+
+
 def cross_entropy_and_rows(
     x: Tensor,
     linear_weight: Tensor,
@@ -106,16 +125,11 @@ def cross_entropy_and_rows(
     *,
     linear_bias: Tensor | None,
     weight: Tensor | None,
-    temperature: float,
-    softcap: float | None,
-    memory_budget: int | None,
     **options: Any,
 ) -> list[Tensor]:
     """The loss of checked (N, D) operands, and each counted row's log-sum-exp and argmax."""
-    weight = arguments.constant("weight", weight, (len(linear_weight),), "linear_weight", x)
-    chosen = arguments.options_for(
-        "cross_entropy", temperature, softcap, memory_budget, skip_ignored=True, return_rows=True,
-        **options,
-    )  # fmt: skip
+    V = len(linear_weight)
+    weight = arguments.constant("weight", weight, (V,), "linear_weight", x)
+    chosen = arguments.options_for("cross_entropy", skip_ignored=True, return_rows=True, **options)
     inputs = Inputs(x, linear_weight, linear_bias, ids=target, class_weight=weight)
-    return driver.run(inputs, chosen)
+    return driver.run(*_with_draws(inputs, chosen, V, None))

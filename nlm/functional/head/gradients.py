@@ -64,8 +64,10 @@ class Scratch:
         return self.buffer[: height * width].view(height, width)
 
 
-def take_gradients(op: HeadOp, tokens: Tokens, blocks: Blocks, source: Source) -> list[Tensor]:
-    """The wanted ones of dX, dW and db."""
+def take_gradients(
+    op: HeadOp, tokens: Tokens, blocks: Blocks, source: Source, slice_of: Callable
+) -> list[Tensor]:
+    """The wanted ones of dX, dW and db. `slice_of` makes an `ExactSlice`, or its like."""
     gradients, work = empty_gradients(op), tokens.narrow(op.work)
     if work.N == 0 or work.V == 0:
         return [gradient.zero_() for gradient in gradients]
@@ -77,26 +79,16 @@ def take_gradients(op: HeadOp, tokens: Tokens, blocks: Blocks, source: Source) -
     def sweep(chunks: list[slice], dx: Tensor | None, dw: Tensor | None, db: Tensor | None) -> None:
         """Visit the blocks a slice of classes at a time. 16-bit gradients are rounded only once."""
         dx_sums: dict[int, Tensor] = {}
-        once = len(chunks) == 1
-        pairs = [(dw, db)] if work.folds_bias(not once) else [(dw, None), (None, db)]
         for columns in slices:
-            sums = [_WeightSum(op, _cut(w, columns), _cut(b, columns), once) for w, b in pairs]
+            sums = slice_of(op, columns, _cut(dw, columns), _cut(db, columns), len(chunks) == 1)
             for span in chunks:
-                g, r = source(span, columns)
-                rows, parts = tokens.at(span), _aligned_parts(g, columns.stop - columns.start)
-                for each in sums:
-                    each.add(g, parts, rows, r, accumulate=span is not chunks[0])
-                if dx is None:
-                    continue
-                if columns is slices[0]:
+                (g, r), rows, begun = source(span, columns), tokens.at(span), columns.start > 0
+                if dx is not None and not begun:
                     dx_sums[span.start] = _accumulator_for(dx[rows])
-                for part in parts:
-                    begun, weight = columns.start + part.start > 0, op.head.weight[columns][part]
-                    _multiply(op, g[:, part], weight, dx_sums[span.start], begun)
-                if columns is slices[-1]:
+                r = sums.add(g, r, rows, dx_sums.get(span.start), begun)
+                if dx is not None and columns is slices[-1]:
                     _finish_rows(op, dx_sums.pop(span.start), r, dx, rows)
-            for each in sums:
-                each.finish()
+            sums.finish()
 
     chunks = spans(work.N, blocks.rows)
     if blocks.together:
@@ -109,7 +101,7 @@ def take_gradients(op: HeadOp, tokens: Tokens, blocks: Blocks, source: Source) -
     return gradients
 
 
-def _multiply(op: HeadOp, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+def multiply(op: HeadOp, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
     """Unlike a logit, a gradient is as good in bfloat16, where a CPU has that."""
     no_budget = op.head.no_budget
     if no_budget and op.work.dtype == torch.bfloat16 and onednn.suits_bfloat16(a, b):
@@ -144,6 +136,38 @@ def _aligned_parts(g: Tensor, classes: int) -> list[slice]:
     return spans(classes, max(classes // 8 * 8, 8) if g.itemsize == 2 else classes)
 
 
+class ExactSlice:
+    """The GEMMs of one slice of classes. `once` says that it gets one chunk of tokens."""
+
+    def __init__(
+        self,
+        work: Work,
+        op: HeadOp,
+        columns: slice,
+        dw: Tensor | None,
+        db: Tensor | None,
+        once: bool,
+    ) -> None:
+        self.op, self.weight, self.accumulates = op, op.head.weight[columns], False
+        pairs = [(dw, db)] if work.folds_bias(not once) else [(dw, None), (None, db)]
+        self.sums = [_WeightSum(op, *pair, once) for pair in pairs]
+
+    def add(self, g: Tensor, r: Tensor, rows: Rows, dx: Tensor | None, begun: bool) -> Tensor:
+        """Add a chunk to dW and db, and this slice to its sum of dX. Gives that sum's factors."""
+        parts = _aligned_parts(g, len(self.weight))
+        for each in self.sums:
+            each.add(g, parts, rows, r, self.accumulates)
+        if dx is not None:
+            for part in parts:
+                multiply(self.op, g[:, part], self.weight[part], dx, begun or part.start > 0)
+        self.accumulates = True
+        return r
+
+    def finish(self) -> None:
+        for each in self.sums:
+            each.finish()
+
+
 class _WeightSum:
     """dW and db for one slice of classes, summed over chunks of tokens.
 
@@ -165,7 +189,7 @@ class _WeightSum:
             head, scaled = self.op.head, self.op.empty(len(g), self.total.shape[1], dtype=g.dtype)
             self.op.launch.scale_rows(head.x[:, : self.features][rows], r, scaled)
             for part in parts:
-                _multiply(self.op, g[:, part].T, scaled, self.total[part], accumulate)
+                multiply(self.op, g[:, part].T, scaled, self.total[part], accumulate)
         if self.db is not None and not self.folded:
             self.db.addmv_(g[:, : len(self.db)].T, r.contiguous(), beta=int(accumulate))
 

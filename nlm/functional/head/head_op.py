@@ -44,6 +44,7 @@ class HeadOp:
             N=x.shape[0], D=x.shape[1], V=weight.shape[0], dtype=x.dtype, device=x.device,
             kernels=options.kernels, wanted=options.wanted, budget=options.budget,
             needs=self.needs(),
+            sampled=options.sampled_backward if options.needs_dx or options.needs_dw else None,
         )  # fmt: skip
 
     @classmethod

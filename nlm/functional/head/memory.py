@@ -7,6 +7,7 @@ Sizes may be symbolic, and older releases of torch cannot do arithmetic on those
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -57,6 +58,7 @@ class Work(NamedTuple):
     budget: int | None
     needs: Needs = Needs()
     dropped: int | None = None  # the other tokens, if the N have to be gathered from among them
+    sampled: float | None = None  # the share of the classes that dX and dW multiply, if not all
 
     @property
     def acc_size(self) -> int:
@@ -86,6 +88,24 @@ class Work(NamedTuple):
     def logit_dtype(self) -> torch.dtype:
         """Stored logits need precision more than range, so their 16 bits are float16's."""
         return torch.float16 if self.kernels and self.is_16bit else acc_dtype(self.dtype)
+
+    def sampled_columns(self, columns: int) -> int:
+        """How many a block of that many keeps, unless it has fewer. cuBLAS wants multiples of 8."""
+        return aligned(columns * math.ceil((self.sampled or 1) * 2**16) // 2**16 + 1, 8)
+
+    @property
+    def sampled_piece(self) -> int:
+        """Of those, how many are gathered at a time. A CPU's then stay in its cache."""
+        return 16_384 if self.on_gpu else 1024
+
+    def _sampling_bytes(self, rows: int, columns: int, chunks: bool) -> int:
+        """Beside the block and the sum of dX."""
+        K, D = min(self.sampled_columns(columns), self.sampled_piece), self.D
+        row = 3 * K + 5 * D + 32 + (columns // 64 + 1 if self.kernels else columns // 8)
+        values = rows * row + 3 * K * D + 32 * columns
+        if self.is_16bit and self.wanted.weight and (chunks or not self.kernels):
+            values += D * columns
+        return self.acc_size * values
 
     def folds_bias(self, chunks: bool) -> bool:
         """Whether db shares the matmul of dW, which then needs a float32 sum as it does for
@@ -141,7 +161,9 @@ class Work(NamedTuple):
         total = self.fixed_bytes()
         if self.wanted.x and (self.is_16bit or self.dropped is not None):
             total += size * self.D * (self.N if slices else rows)
-        if self.wanted.weight or self.wanted.bias:
+        if self.sampled is not None:
+            total += self._sampling_bytes(rows, columns, chunks)
+        elif self.wanted.weight or self.wanted.bias:
             features = self.D if self.wanted.weight else 0
             width = aligned(features + int(self.wanted.bias), FOLD_ALIGNMENT)
             row += block_size * width
@@ -171,7 +193,9 @@ class Work(NamedTuple):
 def _even_rows(work: Work, most: int, row_bytes: int) -> int:
     """At most `most` rows, in whole tiles, so that the last chunk is about as long as the rest."""
     if work.device.type == "cpu":
-        most = min(most, max(2 * work.efficient_rows, CPU_BLOCK // row_bytes))
+        # Each chunk of a sampled backward gathers its own rows of W and dW.
+        least = work.efficient_rows * (2 if work.sampled is None else 4)
+        most = min(most, max(least, CPU_BLOCK // row_bytes))
     if most >= work.N:
         return max(work.N, 1)
     step = 128 if most >= 128 else 1

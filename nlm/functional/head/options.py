@@ -19,7 +19,7 @@ class Inputs(NamedTuple):
     ids: Tensor | None = None  # the loss's (N,) targets, or the (N, k) ids of log-probabilities
     class_weight: Tensor | None = None
     token_weight: Tensor | None = None
-    uniform: Tensor | None = None  # (N, 3) random numbers, for sampling
+    uniform: Tensor | None = None  # random numbers: (N, 3) to sample, (V,) for a sampled backward
     temperatures: Tensor | None = None  # this and the next three are sampling's, for each token
     top_ks: Tensor | None = None
     top_ps: Tensor | None = None
@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     def for_backward(self) -> "Inputs":
         """Ids and weights are not read again, so the caller may change them after forward."""
         teacher = (self.teacher_x, self.teacher_weight, self.teacher_bias)
-        return Inputs(self.x, self.weight, self.bias, *teacher)
+        return Inputs(self.x, self.weight, self.bias, *teacher, uniform=self.uniform)
 
 
 class Options(NamedTuple):
@@ -58,6 +58,7 @@ class Options(NamedTuple):
     beta: float = 0.0  # 0 is the forward KL, 1 the reverse, and between them Jensen-Shannon
     teacher_softcap: float | None = None
     batch_invariant: bool = False  # a token's results do not depend on the rest of the batch
+    sampled_backward: float | None = None  # below 1
 
     @property
     def wanted(self) -> "Wanted":

@@ -3,6 +3,8 @@
 To add a plan, subclass `Plan` and give it a place in `PLANS`.
 """
 
+import functools
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -11,7 +13,9 @@ from torch import Tensor
 from nlm.common.gemm import spans
 from nlm.functional.head import memory
 from nlm.functional.head.gradients import (
+    ExactSlice,
     Scratch,
+    Source,
     empty_gradients,
     empty_store,
     scale_gradients,
@@ -20,6 +24,7 @@ from nlm.functional.head.gradients import (
 from nlm.functional.head.head_op import HeadOp
 from nlm.functional.head.memory import Blocks, Work
 from nlm.functional.head.options import Wanted
+from nlm.functional.head.sampled_gradients import SampledSlice
 from nlm.functional.head.tokens import EVERY_TOKEN, Tokens, select, work_to_plan
 from nlm.kernels.head.operands import StoredLogits
 from nlm.kernels.runtime.events import PlanChoice, listeners, tell
@@ -37,6 +42,7 @@ class Plan:
     def __init__(self, op: HeadOp, tokens: Tokens = EVERY_TOKEN, traced: bool = False) -> None:
         self.op, self.tokens, self.traced = op, tokens, traced
         self.work = tokens.narrow(op.work)
+        self.slice_of: Callable = functools.partial(ExactSlice, self.work)
 
     @classmethod
     def applies(cls, op: HeadOp) -> bool:
@@ -62,6 +68,9 @@ class Plan:
     def backward(self, given: Backward) -> list[Tensor]:
         """The wanted ones of dX, dW and db."""
         raise NotImplementedError
+
+    def take(self, blocks: Blocks, source: Source) -> list[Tensor]:
+        return take_gradients(self.op, self.tokens, blocks, source, self.slice_of)
 
 
 class ForwardOnly(Plan):
@@ -113,7 +122,7 @@ class KeepExponentials(Keep):
         r = (factors * upstream).masked_fill_((factors == 0) | (upstream == 0), 0)
         r = r[self.tokens.at(slice(None))]
         whole = Blocks(self.work.N, self.work.V)
-        return take_gradients(self.op, self.tokens, whole, lambda span, _: (exponentials[span], r))
+        return self.take(whole, lambda span, _: (exponentials[span], r))
 
 
 class KeepLogits(Keep):
@@ -142,7 +151,7 @@ class KeepLogits(Keep):
             return out, dlogits(self.tokens.at(span), columns, stored.part(span, columns), out)
 
         blocks = Blocks(work.N, work.V if whole else work.logit_slice())
-        return take_gradients(self.op, self.tokens, blocks, block)
+        return self.take(blocks, block)
 
 
 class Chunked(Plan):
@@ -176,7 +185,7 @@ class Chunked(Plan):
             return out, self.op.forward_and_dlogits(self.tokens.at(span), out)
 
         rows = memory.chunk_rows(self.work, self._copies(self.op, self.traced))
-        return take_gradients(self.op, self.tokens, Blocks(rows, self.work.V), block)
+        return self.take(Blocks(rows, self.work.V), block)
 
     def empty_saved(self) -> list[Tensor]:
         return empty_gradients(self.op)
@@ -225,7 +234,7 @@ class Recompute(Plan):
             out = scratch(span, columns)
             return out, dlogits(self.tokens.at(span), columns, None, out)
 
-        return take_gradients(self.op, self.tokens, memory.sweep_blocks(self.work), block)
+        return self.take(memory.sweep_blocks(self.work), block)
 
 
 class FromOutput(Recompute):
@@ -236,12 +245,45 @@ class FromOutput(Recompute):
         return op.saved_result is not None
 
 
+class Sampled(Plan):
+    """An exact plan makes the logits' gradient, and its blocks are multiplied in part."""
+
+    description = "multiply a sample of the vocabulary in backward"
+
+    @classmethod
+    def applies(cls, op: HeadOp) -> bool:
+        return op.work.sampled is not None
+
+    def _exact(self, kind: type[Plan], labels: Tensor) -> Plan:
+        plan = kind(self.op, self.tokens, self.traced)
+        plan.slice_of = functools.partial(SampledSlice, labels)
+        return plan
+
+    def _choose(self, traced: bool) -> type[Plan]:
+        work = work_to_plan(self.op.work, self.tokens, self.op.options.skip_ignored, traced)
+        return choose_plan(self.op, work, traced, EXACT_PLANS)
+
+    def forward(self) -> list[Tensor]:
+        kind, labels = self._choose(self.traced), self.op.labels  # type: ignore[attr-defined]
+        number = self.op.empty(EXACT_PLANS.index(kind), 0)
+        return [number, labels.clone(), *self._exact(kind, labels).forward()]
+
+    def empty_saved(self) -> list[Tensor]:
+        kind, labels = self._choose(traced=True), self.op.empty(self.work.N, dtype=torch.int64)
+        return [self.op.empty(EXACT_PLANS.index(kind), 0), labels, *kind(self.op).empty_saved()]
+
+    def backward(self, given: Backward) -> list[Tensor]:
+        number, labels, *saved = given.saved
+        return self._exact(EXACT_PLANS[len(number)], labels).backward(given._replace(saved=saved))
+
+
 # The fastest first.
-PLANS = (ForwardOnly, KeepExponentials, KeepLogits, Chunked, Deferred, FromOutput, Recompute)
+EXACT_PLANS = (ForwardOnly, KeepExponentials, KeepLogits, Chunked, Deferred, FromOutput, Recompute)
+PLANS = (Sampled, *EXACT_PLANS)
 
 
-def choose_plan(op: HeadOp, work: Work, traced: bool) -> type[Plan]:
-    return next(plan for plan in PLANS if plan.applies(op) and plan.fits(op, work, traced))
+def choose_plan(op: HeadOp, work: Work, traced: bool, among: tuple | None = None) -> type[Plan]:
+    return next(plan for plan in among or PLANS if plan.applies(op) and plan.fits(op, work, traced))
 
 
 def begin(op: HeadOp, traced: bool) -> Plan:

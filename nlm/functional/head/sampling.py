@@ -9,7 +9,6 @@ from torch import Tensor
 from nlm.common.gemm import acc_dtype
 from nlm.functional.checks import (
     ArgumentError,
-    ArgumentTypeError,
     check_tensor,
     check_values,
 )
@@ -105,7 +104,9 @@ def _sample(
     greedy = temperatures is None and arguments.number("temperature", one_temperature, 0) == 0
     _, seeds = split("seed", None if seed is None else check_tensor("seed", seed), True)
     if generator is not None:
-        _check_generator(generator, x, seeds)
+        if seeds is not None:
+            raise ArgumentError("generator is given, and must be None with a seed for each token")
+        arguments.check_generator(generator, x)
 
     options = arguments.options_for("sample", one_temperature or 1.0, softcap, memory_budget)
     inputs = Inputs(x, weight, bias, uniform=_uniform(x, greedy, generator, seeds))
@@ -125,17 +126,6 @@ def _sample(
     return Sample(*(values.view(shape) for values in results))
 
 
-def _check_generator(generator: object, x: Tensor, seeds: Tensor | None) -> None:
-    if seeds is not None:
-        raise ArgumentError("generator is given, and must be None with a seed for each token")
-    if not isinstance(generator, torch.Generator):
-        raise ArgumentTypeError(
-            f"generator is a {type(generator).__name__}, and must be a torch.Generator"
-        )
-    if generator.device.type != x.device.type and not x.is_meta:
-        raise ArgumentError(f"generator is on {generator.device}, and needs {x.device} like input")
-
-
 def _mixed(z: Tensor) -> Tensor:
     def folded(z: Tensor, bits: int) -> Tensor:
         return z ^ (z >> bits & (1 << 64 - bits) - 1)  # the mask makes the shift a logical one
@@ -152,9 +142,7 @@ def _uniform(
     if seeds is not None:  # the top 24 bits of SplitMix64's first three numbers
         states = seeds.long()[:, None] + torch.arange(1, 4, device=x.device) * GOLDEN
         return (_mixed(states) >> 40 & 2**24 - 1).to(dtype) / 2**24
-    if generator is None:  # the compiler takes no `generator`, not even None
-        return torch.rand(size, dtype=dtype, device=x.device)
-    return torch.rand(size, dtype=dtype, device=x.device, generator=generator)
+    return arguments.uniform(size, x, generator)
 
 
 def _randomness(inputs: Inputs) -> Randomness:

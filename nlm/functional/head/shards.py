@@ -91,10 +91,13 @@ class Local(NamedTuple):
         """`op` on this rank's classes alone."""
         inputs, options = self.inputs, self.options
         return driver.run(
-            Inputs(inputs.x, inputs.weight, inputs.bias, ids=ids, class_weight=class_weight),
+            Inputs(
+                inputs.x, inputs.weight, inputs.bias,
+                ids=ids, class_weight=class_weight, uniform=inputs.uniform,
+            ),
             Options(
                 op, options.temperature, options.softcap, options.budget,
-                skip_ignored=options.skip_ignored, **own,
+                skip_ignored=options.skip_ignored, sampled_backward=options.sampled_backward, **own,
             ),
         )  # fmt: skip
 
@@ -113,7 +116,10 @@ class Local(NamedTuple):
         else:
             banned = bias.max() == -torch.inf
             bias, offset = bias.masked_fill(banned, 0), offset.where(banned, 0)
-        return Local(self.shard, Inputs(x, weight, bias), self.options), offset
+        uniform = self.inputs.uniform
+        if uniform is not None:  # every rank has drawn for the whole vocabulary
+            uniform = uniform.roll(-self.shard.vocab_range.start)[: len(weight)]
+        return Local(self.shard, Inputs(x, weight, bias, uniform=uniform), self.options), offset
 
     def logit(self, ids: Tensor) -> Tensor:
         """Scaled, and of one local class for each token."""
