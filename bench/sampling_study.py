@@ -1,4 +1,4 @@
-"""What `sampled_backward` does to real gradients, and to training. docs/loss.md has the results.
+"""What `sampled_backward` does to gradients and to training. See docs/sampled_backward.md.
 
 python -m nlm.bench.sampling_study gradients TEXT MODEL [MODEL ...]
 python -m nlm.bench.sampling_study lstm|transformer|fine-tune TRAIN VALID [SHARE ...]

@@ -7,7 +7,9 @@ from nlm import functional
 from nlm.deferred.settings import LogitsBuiltWarning
 from nlm.functional.backends import backend
 from nlm.integrations.convert import convert
+from nlm.integrations.revert import revert
 from nlm.integrations.scoring import logprobs
+from nlm.integrations.trl_head import patch_trl
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
 from nlm.layers.deferred import DeferredLinear
 from nlm.layers.head import LinearSoftmax
@@ -34,4 +36,6 @@ __all__ = [
     "convert",
     "functional",
     "logprobs",
+    "patch_trl",
+    "revert",
 ]

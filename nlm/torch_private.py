@@ -86,6 +86,11 @@ def is_redispatched(function: Any) -> bool:
     return is_op and torch._C._dispatch_tls_is_dispatch_key_excluded(autograd)
 
 
+def is_exporting() -> bool:
+    """Older compilers take `torch.compiler.is_exporting()` to be true in `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_recording() -> bool:
     """Whether a tracer's dispatch mode is on, such as that of `make_fx` or of fake tensors."""
     return any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())

@@ -105,9 +105,10 @@ def bare_gemms(case: Case, tensors: Tensors) -> Forward:
 
 
 def sampled(case: Case, tensors: Tensors) -> Forward:
-    options = check.options_of(case) | {"memory_budget": case.memory_budget}
+    options: dict[str, Any] = {**tensors, **check.options_of(case)}
+    options["memory_budget"] = case.memory_budget
     options["sampled_backward"] = case.sampled_backward or 0.25
-    return lambda: functional.linear_cross_entropy(**tensors, **options)
+    return lambda: functional.linear_cross_entropy(**options)
 
 
 def samples(case: Case) -> bool:

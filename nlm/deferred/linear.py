@@ -12,13 +12,14 @@ from nlm.deferred.gradients import DeferredHead
 from nlm.deferred.settings import ModelCall, Settings
 from nlm.deferred.tensor import Deferred
 from nlm.functional.checks import FLOATS, PLAIN
+from nlm.functional.exporting import is_exporting
 from nlm.functional.wiring import autocast_dtype
 
 
 def _why_not(x: Any, parameters: list[Tensor]) -> str | None:
     if torch.compiler.is_compiling():
         return "its head is under torch.compile, which cannot defer them"
-    if torch.jit.is_tracing() or torch_private.transforming() or torch_private.is_recording():
+    if torch_private.transforming() or torch_private.is_recording():
         return "its head is being traced or transformed"
     for name, each in zip(("input", "weight", "bias"), (x, *parameters), strict=False):
         if type(each) not in PLAIN or each.is_nested or each.layout != torch.strided:
@@ -43,6 +44,8 @@ def deferred_linear(
 ) -> Tensor:
     """`copies` says that the weight may be freed before the logits are used."""
     parameters = [each for each in (head.weight, head.bias) if each is not None]
+    if is_exporting() or not isinstance(x, Tensor):  # such as torch.fx's proxy
+        return linear(x, *parameters)
     training = head.training and torch.is_grad_enabled()
     if cause := _why_not(x, parameters):
         if model_call is not None:

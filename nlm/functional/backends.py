@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from nlm.functional.exporting import REVERT
+
 NAMES = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 AMD_ARCHS = ("gfx942",)
@@ -57,6 +59,10 @@ def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
     if name not in NAMES:
         raise ValueError(f"NLM_BACKEND is {name!r}, and must be one of {NAMES}")
     if name == "torch":
+        return False
+    if torch.jit.is_tracing():
+        if name == "triton":
+            raise RuntimeError(f'torch.jit.trace cannot record the "triton" backend; {REVERT}')
         return False
     if name == "auto":
         return input.is_cuda and HAS_TRITON and _supported(input.device) and dtype in KERNEL_DTYPES

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nlm import torch_private
+from nlm.functional.exporting import REVERT
 from nlm.functional.wiring import autocast_dtype
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -22,7 +23,10 @@ class ArgumentTypeError(TypeError, ArgumentError):
 
 def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
-        raise ArgumentTypeError(f"{name} is a {type(value).__name__}, and must be a tensor")
+        advice = f"; for torch.fx, {REVERT}" if type(value).__name__.endswith("Proxy") else ""
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}, and must be a tensor{advice}")
+    if type(value).__name__ == "ExpandedWeight":
+        raise ArgumentTypeError(f"{name} is an ExpandedWeight, for per-sample gradients; {REVERT}")
     # A DTensor's data pointer is 0, so a kernel would read nowhere.
     if type(value).__name__ == "DTensor":
         raise ArgumentTypeError(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nlm import torch_private
+from nlm.functional.exporting import refuse_onnx
 from nlm.functional.replay import replayed
 from nlm.kernels.runtime import tape
 
@@ -43,8 +44,12 @@ def register_op(
         torch_private.add_flop_formulas(_flop_formulas)  # for counters around compiled code
         return function(*args)
 
+    def shapes(*args: Any) -> R:
+        refuse_onnx(name)
+        return fake(*args)
+
     op = torch.library.custom_op(f"nlm::{name}", body, mutates_args=(), **options)
-    op.register_fake(fake)
+    op.register_fake(shapes)
     if flops is not None:
         _flop_formulas[getattr(torch.ops.nlm, name)] = lambda *args, out_val: flops(*args)
 

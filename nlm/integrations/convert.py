@@ -9,7 +9,7 @@ from torch import nn
 
 from nlm.deferred.settings import Settings
 from nlm.functional.head.arguments import budget_in_bytes, share_of
-from nlm.integrations import heads, huggingface, loss_module
+from nlm.integrations import heads, huggingface, loss_module, trl_head
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
 from nlm.layers.deferred import DeferredLinear
 from nlm.layers.recurrent import GRU, LSTM, RNN
@@ -79,6 +79,8 @@ def convert(
         log.info("nlm converted %s", name)
     for text in left:
         log.warning("nlm left %s", text)
+    if has_head and trl_head.is_bypassed():
+        log.warning("TRL's trainers go past the model's head; nlm.patch_trl() makes them use nlm")
     if not has_head and (likely := heads.likely_heads(model)):
         advice = " or ".join(f"head={name!r}" for name in likely)
         log.warning("nlm has fused no loss; to fuse this model's, convert it with %s", advice)

@@ -14,6 +14,7 @@ from torch import nn
 
 from nlm import torch_private
 from nlm.deferred.settings import ModelCall, Settings
+from nlm.functional.exporting import is_exporting
 from nlm.integrations import heads, recorder
 from nlm.layers.deferred import DeferredLinear
 
@@ -43,6 +44,8 @@ def why_not(model: Any) -> str | None:
 def _forward(model: Any, plain: Any, labelled: bool, args: tuple, kwargs: dict) -> Any:
     head, settings = model.get_output_embeddings(), model._nlm
     training, compiling = model.training and torch.is_grad_enabled(), torch.compiler.is_compiling()
+    if is_exporting() and not labelled:
+        return plain(model, *args, **kwargs)
     if not labelled and any(isinstance(m, DeferredLinear) for m in heads.linears_of(head)):
         return plain(model, *args, **kwargs)
     # Evaluation reads the logits, and here they could not be built later.
@@ -76,6 +79,8 @@ def _fused_class(base: Any) -> type:
     place = names.index("labels") if "labels" in names else sys.maxsize
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, "_nlm"):  # it was reverted, and a wrapper still holds this method
+            return plain(self, *args, **kwargs)
         labels = args[place] if len(args) > place else kwargs.get("labels")
         return _forward(self, plain, labels is not None, args, kwargs)
 

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from nlm.functional.checks import check_flag
+from nlm.functional.exporting import NotScriptable, is_exporting
 from nlm.functional.recurrent import plain_cpu
 from nlm.functional.recurrent.normalised_step import normalised_step
 from nlm.functional.recurrent.steps import check_nonlinearity, take_step
 from nlm.kernels.recurrent.operands import CELLS
-from nlm.layers.recurrent import initialise
+from nlm.layers.recurrent import has_wide_c, initialise
+
+THEIRS: dict[str, Any] = {"tanh": nn.RNNCell, "relu": nn.RNNCell}
+THEIRS |= {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
 
 
-class _Cell(nn.RNNCellBase):
+class _Cell(NotScriptable, nn.RNNCellBase):
     layer_norm = False  # for a cell that was converted, or pickled without one
 
     def __init__(
@@ -39,6 +43,8 @@ class _Cell(nn.RNNCellBase):
             names = ("weight_ih", "weight_hh", *("bias_ih", "bias_hh") * bool(self.bias))
             parameters = {name: getattr(self, name) for name in (*names, *_norm_names(cell))}
             return normalised_step(cell, input, hx, parameters, resets)
+        if is_exporting() and resets is None and cell in THEIRS and not has_wide_c(hx):
+            return THEIRS[cell].forward(self, input, hx)
         weights = (self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
         H = self.hidden_size
         state = plain_cpu.step(cell, input, hx, weights, H) if resets is None else None

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from nlm import torch_private
 from nlm.deferred.linear import deferred_linear
 from nlm.deferred.settings import Settings
+from nlm.functional.exporting import NotScriptable
 from nlm.functional.head.arguments import budget_in_bytes, share_of
 
 
-class DeferredLinear(nn.Linear):
+class DeferredLinear(NotScriptable, nn.Linear):
     """An `nn.Linear` whose logits are built only if something needs them.
 
     Views, slices, scaling, a tanh cap, a bias and `log_softmax` leave them deferred.

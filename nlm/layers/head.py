@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from nlm import functional as F
+from nlm.functional.exporting import NotScriptable, is_exporting
 from nlm.functional.head.arguments import budget_in_bytes, cap_of, share_of
+from nlm.reference import plain
 
 
-class OutputLayer(nn.Module):
+class OutputLayer(NotScriptable, nn.Module):
     """The parameters of a head, with `nn.Linear`'s names and initialisation."""
 
     sampled_backward: float | None = None  # for pickles that were made without it
@@ -53,6 +55,13 @@ class OutputLayer(nn.Module):
             "memory_budget": self.memory_budget,
         }
 
+    def probabilities(self, input: Tensor, temperature: float) -> Tensor:
+        options = self.head_options(temperature)
+        if not is_exporting():
+            return F.linear_softmax(input, self.weight, **options)
+        del options["memory_budget"]
+        return plain.linear_softmax(input, self.weight, **options)
+
     def extra_repr(self) -> str:
         text = f"{self.in_features}, {self.vocab_size}, bias={self.bias is not None}"
         return text if self.softcap is None else f"{text}, softcap={self.softcap}"
@@ -88,7 +97,7 @@ class LinearSoftmax(OutputLayer):
         generator: torch.Generator | None = None,
     ) -> Any:
         if target is None:
-            return F.linear_softmax(input, self.weight, **self.head_options(temperature))
+            return self.probabilities(input, temperature)
         return F.linear_cross_entropy(
             input,
             self.weight,

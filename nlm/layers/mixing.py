@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from nlm import functional as F
+from nlm.functional.exporting import NotScriptable, is_exporting
 from nlm.functional.head.arguments import one_of
 from nlm.kernels.mixing.operands import ACTIVATIONS, projections
+from nlm.reference import mixing as plain
 
 
-class _Activated(nn.Module):
+class _Activated(NotScriptable, nn.Module):
     """No subclass of `nn.Linear`, because a tool that wraps one would miss the activation."""
 
     def __init__(
@@ -58,7 +60,8 @@ class GatedLinear(_Activated):
         super().__init__(in_features, out_features, bias, device, dtype, activation)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.gated_linear(input, self.weight, self.bias, activation=self.activation)
+        function = plain.gated_linear if is_exporting() else F.gated_linear
+        return function(input, self.weight, self.bias, activation=self.activation)
 
 
 class WindowLinear(_Activated):
@@ -83,10 +86,11 @@ class WindowLinear(_Activated):
         super().__init__(window * embedding_dim, out_features, bias, device, dtype, activation)
 
     def forward(self, ids: Tensor, embedding: Tensor) -> Tensor:
-        return F.window_linear(ids, embedding, self.weight, self.bias, activation=self.activation)
+        function = plain.window_linear if is_exporting() else F.window_linear
+        return function(ids, embedding, self.weight, self.bias, activation=self.activation)
 
 
-class SelectiveScan(nn.Module):
+class SelectiveScan(NotScriptable, nn.Module):
     """`selective_scan` with Δ, B and C computed from its input, initialised as in Mamba.
 
     `layer(input, state)` takes (B, T, H), or (B, H) for one step. It gives an output of that shape,

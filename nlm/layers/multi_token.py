@@ -98,9 +98,8 @@ class MultiTokenHead(OutputLayer):
         temperature: float = 1.0,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        head = self.head_options(temperature)
         if target is None:
-            return F.linear_softmax(input, self.weight, **head)
+            return self.probabilities(input, temperature)
         inputs, targets = self._every_depth(input, target, embeddings, resets, ignore_index)
         counts = (targets != ignore_index).flatten(1).sum(1).clamp(min=1)
         shares = 1 / counts.to(torch.promote_types(input.dtype, torch.float32))
@@ -119,7 +118,7 @@ class MultiTokenHead(OutputLayer):
             skip_ignored=skip_ignored,
             sampled_backward=self.sampled_backward,
             generator=generator,
-            **head,
+            **self.head_options(temperature),
         )
         return loss.flatten(1).sum(1) if per_depth else loss
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from nlm import torch_private
 from nlm.functional.checks import ArgumentError, check_flag
+from nlm.functional.exporting import NotScriptable, is_exporting, would_fix
 from nlm.functional.recurrent import plain_cpu
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
@@ -19,6 +21,11 @@ from nlm.functional.wiring import ranged
 from nlm.kernels.recurrent.operands import CELLS
 
 MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU", "gru": "GRU", "lstm": "LSTM"}
+THEIRS: dict[str, Any] = {"tanh": nn.RNN, "relu": nn.RNN, "gru": nn.GRU, "lstm": nn.LSTM}
+ONE_LENGTH = (
+    "this call has options that torch.nn lacks, so its trace serves only this sequence length; "
+    "torch.export serves any"
+)
 Lengths = Tensor | Sequence[int] | None
 
 
@@ -37,7 +44,12 @@ def initialise(name: str, parameter: Tensor, H: int) -> None:
         nn.init.uniform_(parameter, -bound, bound)
 
 
-class Recurrent(nn.RNNBase):
+def has_wide_c(hx: Any) -> bool:
+    """torch.nn takes no c that is wider than h."""
+    return isinstance(hx, tuple | list) and hx[0].dtype != hx[-1].dtype
+
+
+class Recurrent(NotScriptable, nn.RNNBase):
     """Layers of any cell. The compiler would refuse a subclass of `nn.LSTM` or its kin."""
 
     def __init__(
@@ -95,8 +107,17 @@ class Recurrent(nn.RNNBase):
     def _run(
         self, input: Any, hx: Any, lengths: Lengths, resets: Tensor | None, cells: bool
     ) -> Any:
-        options = self.layer_norm or self.zoneout or self.weight_dropout or cells
-        if not options and lengths is None and resets is None and not torch.compiler.is_compiling():
+        options = self.layer_norm or self.zoneout not in (0, (0, 0)) or cells
+        options = options or (self.weight_dropout > 0 and self.training)
+        plain = not options and lengths is None and resets is None and self.cell in THEIRS
+        if is_exporting():
+            time = int(self.batch_first and isinstance(input, Tensor) and input.dim() == 3)
+            free = isinstance(input, Tensor) and would_fix(input.shape[time])
+            if plain and not (free or has_wide_c(hx)):
+                return THEIRS[self.cell].forward(self, input, hx)
+            if torch.jit.is_tracing():
+                warnings.warn(ONE_LENGTH, torch.jit.TracerWarning, stacklevel=2)
+        elif plain and not torch.compiler.is_compiling():
             weights = [getattr(self, name) for name in torch_private.weight_names(self)]
             if results := plain_cpu.layers(self, input, hx, weights):
                 return results
@@ -235,7 +256,6 @@ class LSTM(Recurrent):
         hx: tuple[Tensor, Tensor] | None = None,
         lengths: Lengths = None,
         resets: Tensor | None = None,
-        *,
         return_cells: bool = False,
     ) -> Any:
         return self._run(input, hx, lengths, resets, return_cells)

@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import transformers
 
+from nlm.integrations import trl_head
 from tests.deferred.watch import no_logits
 from tests.distributed.launch import ROOT, torchrun
 from tests.integrations.tiny import model_of
@@ -51,12 +52,26 @@ def test_a_sample_of_the_sweep():
     assert found == ["fused"] * 5 + ["built"]
 
 
-def test_fine_tuning(example, tmp_path):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 3, "b": 4, "c": 5}))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+@pytest.fixture
+def saved_model(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 3, "b": 4, "c": 5, "</s>": 1}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
+    tokenizer.save_pretrained(tmp_path)
     model_of("llama").save_pretrained(tmp_path)
     (tmp_path / "text").write_text("a b c " * 50)
+
+
+def test_dpo(example, saved_model, tmp_path, monkeypatch):
+    utils = pytest.importorskip("trl.trainer.utils")
+    monkeypatch.setattr(utils, trl_head.NAME, getattr(utils, trl_head.NAME))  # to restore it
+    line = ["dpo.py", tmp_path / "text", "--model", tmp_path, "--steps", 3, "--words", 16]
+    plain, ours = example(*line, "--plain"), example(*line)
+    assert ours == pytest.approx(plain, abs=2e-5) and ours[2] < ours[0]
+    assert not trl_head.is_bypassed()
+
+
+def test_fine_tuning(example, saved_model, tmp_path):
     line = ["finetune.py", tmp_path / "text", "--model", tmp_path, "--steps", 4, "--length", 9]
     ours = example(*line)
     assert ours == pytest.approx(example(*line, "--plain"), abs=1e-5) and ours[3] < ours[0]

@@ -27,17 +27,21 @@ SIZES = "input_size, hidden_size, num_layers=1"
 STACK = "bias=True, batch_first=False, dropout=0.0, bidirectional=False"
 OPTIONS = "device=None, dtype=None, *, layer_norm=False, zoneout=0.0, weight_dropout=0.0"
 SEQUENCES = "self, input, hx=None, lengths=None, resets=None"
+SHARE = "sampled_backward=None"
+CONVERTED = f"memory_budget=None, strict=False, {SHARE}"
 SIGNATURES = {
     "backend": "(name)",
-    "LinearSoftmax": f"({LAYER}, *, softcap=None, memory_budget=None)",
+    "LinearSoftmax": f"({LAYER}, *, softcap=None, memory_budget=None, {SHARE})",
+    "DeferredLinear": f"(in_features, out_features, {MADE}, *, {CONVERTED})",
+    "DeferredLinear.forward": "(self, input)",
     "LinearSoftmax.forward": "(self, input, target=None, *, weight=None, reduction='mean', "
     "ignore_index=None, label_smoothing=0.0, z_loss=0.0, token_weight=None, skip_ignored=True, "
-    "return_stats=False, temperature=1.0)",
+    "return_stats=False, temperature=1.0, generator=None)",
     "MultiTokenHead": f"({LAYER}, *, depth=1, blocks=None, extra_weight=0.3, softcap=None, "
-    "memory_budget=None)",
+    f"memory_budget=None, {SHARE})",
     "MultiTokenHead.forward": "(self, input, target=None, embeddings=None, *, resets=None, "
     "ignore_index=-100, label_smoothing=0.0, z_loss=0.0, skip_ignored=True, per_depth=False, "
-    "temperature=1.0)",
+    "temperature=1.0, generator=None)",
     "RNNCell": "(input_size, hidden_size, bias=True, nonlinearity='tanh', device=None, dtype=None, "
     "*, layer_norm=False)",
     "RNNCell.forward": "(self, input, hx=None, resets=None)",
@@ -50,14 +54,16 @@ SIGNATURES = {
     "GRU": f"({SIZES}, {STACK}, {OPTIONS})",
     "GRU.forward": f"({SEQUENCES})",
     "LSTM": f"({SIZES}, {STACK}, proj_size=0, {OPTIONS})",
-    "LSTM.forward": f"({SEQUENCES}, *, return_cells=False)",
+    "LSTM.forward": f"({SEQUENCES}, return_cells=False)",
     "GatedLinear": f"(in_features, out_features, {MADE}, *, activation='swiglu')",
     "GatedLinear.forward": "(self, input)",
     "WindowLinear": f"(window, embedding_dim, out_features, {MADE}, *, activation='tanh')",
     "WindowLinear.forward": "(self, ids, embedding)",
     "SelectiveScan": "(features, state_size=16, device=None, dtype=None, *, rank=None)",
     "SelectiveScan.forward": "(self, input, state=None, resets=None)",
-    "convert": "(model, *, memory_budget=None, strict=False)",
+    "convert": f"(model, *, head=None, {CONVERTED})",
+    "revert": "(model)",
+    "patch_trl": "(*, memory_budget=None)",
     "logprobs": "(model, input_ids, labels=None, *, temperature=1.0, **inputs)",
     "functional.gated_linear": "(input, weight, bias=None, *, activation='swiglu')",
     "functional.window_linear": "(ids, embedding, weight, bias=None, *, activation='tanh')",
@@ -66,7 +72,8 @@ SIGNATURES = {
     "functional.linear_log_softmax": f"(input, linear_weight, *, {HEAD})",
     "functional.linear_cross_entropy": "(input, linear_weight, target, *, linear_bias=None, "
     "weight=None, reduction='mean', ignore_index=None, label_smoothing=0.0, options=None, "
-    f"z_loss=0.0, token_weight=None, skip_ignored=True, return_stats=False, {LAST})",
+    f"z_loss=0.0, token_weight=None, skip_ignored=True, return_stats=False, {LAST}, "
+    f"{SHARE}, generator=None)",
     "functional.linear_logprobs": "(input, linear_weight, index, *, linear_bias=None, "
     f"ignore_index=-100, skip_ignored=True, {LAST})",
     "functional.linear_topk": f"(input, linear_weight, k, *, {HEAD})",
@@ -90,9 +97,9 @@ LAYERS = [
     "vectors",
     "text",
     "models",
-    "deferred",
     "integrations",
     "layers",
+    "deferred",
     "functional",
     "fallback",
     "common",
@@ -112,7 +119,9 @@ def public(name):
 
 def test_public_names():
     names = {*nlm.__all__, *(f"functional.{name}" for name in nlm.functional.__all__)}
-    assert names == {"functional"} | {name for name in SIGNATURES if "forward" not in name}
+    assert names - {"functional", "LogitsBuiltWarning"} == {
+        n for n in SIGNATURES if "forward" not in n
+    }
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

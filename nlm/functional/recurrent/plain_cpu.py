@@ -25,7 +25,9 @@ STEPS: dict[str, Any] = {
 
 
 def _is_plain(x: Any, weight: Tensor, axes: int) -> bool:
-    if torch.compiler.is_compiling() or type(x) not in PLAIN or not (x.is_cpu and weight.is_cpu):
+    if torch.compiler.is_compiling() or type(x) not in PLAIN or type(weight) not in PLAIN:
+        return False
+    if not (x.is_cpu and weight.is_cpu):
         return False
     if x.dim() != axes or x.dtype is not weight.dtype or x.numel() == 0 or weight.numel() == 0:
         return False

@@ -1,0 +1,73 @@
+"""`nlm.revert`."""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from nlm.integrations import recorder
+from nlm.integrations.convert import HEADS, OURS
+
+THEIRS = {ours: theirs for theirs, ours in (OURS | HEADS).items()}
+OPTIONS = ("layer_norm", "zoneout", "weight_dropout")
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def revert(model: M) -> M:
+    """Move `model` back to plain PyTorch, in place, and return it.
+
+    It undoes `convert`, and also serves recurrent layers, cells and a `DeferredLinear` that were
+    built directly. Modules stay the same objects, with their parameters, ties and hooks. If any has
+    no equal in PyTorch, it raises `ValueError` and changes nothing.
+
+    >>> import nlm
+    >>> type(revert(nlm.LSTM(8, 32)))
+    <class 'torch.nn.modules.rnn.LSTM'>
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, and must be a torch.nn.Module")
+    ours = {path: module for path, module in model.named_modules() if _is_ours(module)}
+    left = [
+        f"{path or 'the model'} ({type(module).__name__}): {why}"
+        for path, module in ours.items()
+        if (why := _why_not(module))
+    ]
+    if left:
+        raise ValueError(f"nlm cannot revert {'; or '.join(left)}")
+    for module in ours.values():
+        _restore(module)
+    return model
+
+
+def _is_ours(module: nn.Module) -> bool:
+    kinds = type(module).__mro__
+    return any(kind.__module__.startswith("nlm.") or "_nlm" in vars(kind) for kind in kinds)
+
+
+def _plain_class(module: nn.Module) -> type | None:
+    kind = type(module)
+    return kind.__bases__[0] if "_nlm" in vars(kind) else THEIRS.get(kind)
+
+
+def _why_not(module: Any) -> str | None:
+    if _plain_class(module) is None:
+        if type(module).__module__.startswith("nlm."):
+            return "torch.nn has no such layer"
+        return "it is a subclass; if a parametrization or FSDP made it one, undo that first"
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        used = [name for name in OPTIONS if getattr(module, name, 0) not in (0, (0, 0))]
+        used += ["sigmoid"] * (getattr(module, "nonlinearity", None) == "sigmoid")
+        return f"torch.nn has no {' or '.join(used)}" if used else None
+    return None
+
+
+def _restore(module: Any) -> None:
+    module.__class__, attributes = _plain_class(module), vars(module)
+    attributes.pop("_nlm", None)
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        for name in ("cell", *OPTIONS):
+            attributes.pop(name, None)
+    if attributes.get("_loss_function") is recorder.causal_loss:
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
+        module.loss_function = ForCausalLMLoss

@@ -1,0 +1,136 @@
+"""After `nlm.patch_trl()`, TRL's trainers give the same losses and statistics through nlm."""
+
+import logging
+from unittest import mock
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from torch.testing import assert_close
+
+import nlm
+from nlm.integrations import trl_head
+from tests.contract.checks import leaves
+from tests.contract.ops import head_tensors
+from tests.integrations.tiny import V, model_of
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+utils = pytest.importorskip("trl.trainer.utils")
+THEIRS = trl.kernels.ChunkedLogProbFunction
+
+
+@pytest.fixture(autouse=True)
+def unpatched(monkeypatch):
+    monkeypatch.setattr(utils, trl_head.NAME, THEIRS)
+
+
+def tokenizer():
+    names = ["<s>", "</s>", "<pad>", *(f"w{i}" for i in range(3, V))]
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel(dict(zip(names, range(V), strict=True)))
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, bos_token="<s>", eos_token="</s>", pad_token="<pad>"
+    )
+
+
+def text(seed, length):
+    return "".join(f" w{3 + (seed * 7 + 5 * i) % 90}" for i in range(length))
+
+
+def reward(completions, **_):
+    return [float(len(each) % 5) for each in completions]
+
+
+PROMPTS = [{"prompt": text(i, 2 + i % 2)} for i in range(8)]
+TRAINERS = {
+    "SFT": lambda i: {"completion": text(i + 9, 3)},
+    "DPO": lambda i: {"chosen": text(i + 9, 3), "rejected": text(i + 30, 4)},
+    "KTO": lambda i: {"completion": text(i + 9, 3), "label": i % 2 == 0},
+    "GRPO": lambda i: {},
+}
+OPTIONS = {
+    "DPO": {"use_weighting": True},
+    "GRPO": {"num_generations": 2, "max_completion_length": 4, "temperature": 0.8},
+}
+
+
+def two_steps(name, folder, convert):
+    data = datasets.Dataset.from_list([row | TRAINERS[name](i) for i, row in enumerate(PROMPTS)])
+    config = getattr(trl, f"{name}Config")(
+        folder, per_device_train_batch_size=4, max_steps=2, learning_rate=0.1, optim="sgd",
+        logging_steps=1, save_strategy="no", report_to=[], use_cpu=True, bf16=False,
+        disable_tqdm=True, **OPTIONS.get(name, {}),
+    )  # fmt: skip
+    others = {"SFT": {}, "GRPO": {"reward_funcs": reward}}.get(
+        name, {"ref_model": model_of("cohere")}
+    )
+    model = nlm.convert(model_of("cohere"), strict=True) if convert else model_of("cohere")
+    trainer = getattr(trl, f"{name}Trainer")(
+        model, args=config, train_dataset=data, processing_class=tokenizer(), **others
+    )
+    trainer.train()
+    timed = ("time", "second", "perf", "flop", "mfu")
+    logged = [
+        {key: value for key, value in entry.items() if not any(word in key for word in timed)}
+        for entry in trainer.state.log_history[:2]
+    ]
+    return logged, model.state_dict()
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_two_steps_of_a_trainer(tmp_path, name):
+    wanted = two_steps(name, tmp_path, convert=False)
+    nlm.patch_trl()
+    ours = mock.patch.object(trl_head, "linear_logprobs", wraps=trl_head.linear_logprobs)
+    with ours as scored, mock.patch.object(THEIRS, "apply", side_effect=AssertionError):
+        found = two_steps(name, tmp_path, convert=True)
+    assert scored.call_count >= 2 and all(entry["grad_norm"] > 0 for entry in found[0])
+    assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+
+
+def scores(function, tensors, *options):
+    operands = list(leaves(tensors).values())
+    targets = tensors["input"].new_tensor([3, 0, 70, 9, 9]).long()
+    results = function.apply(*operands, targets, 0.7, 32, *options)
+    return results, torch.autograd.grad((results[0] + results[1] / 3).sum(), operands)
+
+
+@pytest.mark.parametrize("cap, scale", [(None, 1.0), (None, 0.4), (3.0, 0.4)])
+def test_every_statistic_is_trls(route, cap, scale):
+    tensors = {name: t.to(route.device) for name, t in head_tensors(5, 16, 75, 3.0).items()}
+    tensors["linear_bias"][3] = 30
+    nlm.patch_trl(memory_budget="64MiB")
+    found = scores(getattr(utils, trl_head.NAME), tensors, cap, scale)
+    assert ("nlm_exponentials" in route.launched) == route.kernels and found[0][4].any()
+    assert_close(found, scores(THEIRS, tensors, cap, scale), rtol=1e-4, atol=1e-4)
+
+
+def test_what_nlm_does_not_serve_goes_to_trl_with_one_warning():
+    tensors, support = head_tensors(5, 16, 75, 3.0), torch.tensor([[0, 3, 9, 70]] * 5)
+    nlm.patch_trl()
+    nlm.patch_trl()
+    options = (None, 1.0, ("entropy",), support)
+    with pytest.warns(UserWarning, match="support_ids") as caught:
+        found = [scores(getattr(utils, trl_head.NAME), tensors, *options) for _ in range(2)]
+    assert len(caught) == 1
+    assert_close(found[1], scores(THEIRS, tensors, *options), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("other", [None, torch.autograd.Function])
+def test_another_interface_is_refused(monkeypatch, other):
+    monkeypatch.setattr(utils, trl_head.NAME, other)
+    with pytest.raises(RuntimeError, match="has another head than 1.20"):
+        nlm.patch_trl()
+    assert getattr(utils, trl_head.NAME) is other
+
+
+def test_convert_tells_of_it(caplog):
+    with caplog.at_level(logging.WARNING, "nlm"):
+        nlm.convert(model_of())
+        nlm.patch_trl()
+        nlm.convert(model_of())
+    assert caplog.text.count("nlm.patch_trl()") == 1
