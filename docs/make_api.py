@@ -22,8 +22,9 @@ def _call(name: str, function: Any) -> str:
 
 
 def _section(name: str, value: Any) -> str:
-    calls = [_call(name, value)]
-    if inspect.isclass(value):
+    is_warning = inspect.isclass(value) and issubclass(value, Warning)
+    calls = [name if is_warning else _call(name, value)]
+    if inspect.isclass(value) and not is_warning:
         calls.append(_call("forward", value.forward))  # type: ignore[attr-defined]
     text = re.sub(
         r"^>>> .*", "```python\n\\g<0>\n```", inspect.getdoc(value) or "", flags=re.M | re.S

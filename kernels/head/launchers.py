@@ -5,6 +5,7 @@ from nlm.kernels.head.divergence import divergence_gradient, divergences
 from nlm.kernels.head.dlogits import dlogits_from_stored, dlogits_recompute, scatter_ids
 from nlm.kernels.head.exponentials import exponentials
 from nlm.kernels.head.lse import lse_forward
+from nlm.kernels.head.per_token import read_targets, reduce_loss, times_upstream
 from nlm.kernels.head.rejection_sampling import rejection_sample
 from nlm.kernels.head.sampled_columns import gather_columns, marginals
 from nlm.kernels.head.scale_rows import scale_rows
@@ -23,6 +24,8 @@ __all__ = [
     "gather_columns",
     "lse_forward",
     "marginals",
+    "read_targets",
+    "reduce_loss",
     "rejection_sample",
     "scale_rows",
     "scatter_ids",
@@ -30,6 +33,7 @@ __all__ = [
     "softmax_gradient",
     "statistics",
     "target_logits",
+    "times_upstream",
     "topk",
     "upstream_totals",
 ]

@@ -74,6 +74,14 @@ class Partials(NamedTuple):
     weighted: Tensor | None = None  # Σ smoothing_weight * logit
 
 
+class Targets(NamedTuple):
+    labels: Tensor  # int64, and -1 for a token that does not count
+    counted: Tensor
+    weights: Tensor  # of the tokens, 0 where they do not count
+    total: Tensor  # of those
+    valid: Tensor  # where the id is a class, or ignored
+
+
 class Marginals(NamedTuple):
     """Of a block of the logits' gradient, without its targets' entries."""
 

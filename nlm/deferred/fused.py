@@ -72,6 +72,12 @@ def score(rows: Rows, ids: Tensor, counted: Tensor | None = None) -> LogProbs:
     return found
 
 
+def _covers_all(done: Pass, N: int) -> bool:
+    """As far as can be told without waiting for the device."""
+    table, layout = done.source
+    return done.counted is None and table is None and layout.numel() == N and not layout.repeats()
+
+
 def _known(field: str, rows: Rows) -> Tensor:
     """Each row's "logsumexp" or "argmax". Only rows that no pass has covered cost a new one.
 
@@ -97,6 +103,8 @@ def _known(field: str, rows: Rows) -> Tensor:
         at = call.places(done.rows, done.counted)[index]
         values = torch.where(missing & (at >= 0), getattr(done, field)[at], values)
         missing = missing & (at < 0)
+    if any(_covers_all(done, call.N) for done in passes):
+        return values
     capturing = call.x.is_cuda and torch.cuda.is_current_stream_capturing()
     if capturing or call.x.is_meta or missing.any():
         values = torch.where(missing, getattr(score(rows, zeros, missing), field), values)

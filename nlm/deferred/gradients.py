@@ -27,7 +27,7 @@ from nlm.deferred.storage import (
 
 # The ATen ops in the backward of `steps.py` and of views. Some are given the result's size.
 SIZED = {"slice_backward", "select_backward", "new_zeros", "new_empty_strided"}
-JOINS = {"add", "index_put", "index_add", "copy_"}
+JOINS = {"add", "index_put", "index_add", "index_add_", "copy_"}
 CARRIED = SIZED | JOINS | {"mul", "div", "neg", "tanh_backward", "clone", "_to_copy"}
 CARRIED |= {"_log_softmax_backward_data"}
 ARITHMETIC_NODES = ("Mul", "Div", "Neg", "Tanh", "Add", "LogSoftmax", "torch::autograd::CopySlices")
@@ -129,6 +129,9 @@ def carry(name: str, op: Any, args: tuple, kwargs: dict) -> Tensor | None:
     def dense() -> Tensor:
         return op(*(each() if callable(each) else each for each in later), **kwargs)
 
+    if name.endswith("_"):  # on the zeros that its node has just made
+        z.held.content = Gradient(first.call, notes, dense)
+        return z
     return z.like(Storage(Gradient(first.call, notes, dense)), layout, dtype)
 
 

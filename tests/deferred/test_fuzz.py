@@ -11,7 +11,8 @@ from torch.utils.checkpoint import CheckpointError
 
 import nlm
 from nlm.deferred import fused, gradients
-from tests.deferred.programs import Program
+from tests.deferred.programs import DEFERRED, B, Program, T, V, ids_for
+from tests.deferred.watch import no_logits
 
 COUNT = int(os.environ.get("NLM_FUZZ", 800))
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -59,6 +60,17 @@ def test_random_programs(monkeypatch, small):
             raise
     assert counts["same"] > 0.8 * COUNT and counts["ours raised"] < 0.05 * COUNT, counts
     assert counts["fused"] > 0.1 * COUNT, counts
+
+
+@pytest.mark.parametrize("name", DEFERRED)
+def test_each_step_is_fused_forward_and_backward(name):
+    program = Program(1, nlm.DeferredLinear)
+    with no_logits():
+        z = program.head(program.x).view(B, 1, T, V)
+        z = DEFERRED[name](z.log_softmax(-1) if name == "neg" else z, program)
+        axis = z.shape.index(V)
+        z.gather(axis, ids_for(z, axis).unsqueeze(axis)).sum().add(program.bias[0]).backward()
+    assert (program.x.grad is None) == (name == "detach")
 
 
 def test_the_fuzz_finds_a_gradient_that_goes_astray(monkeypatch):

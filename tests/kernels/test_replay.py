@@ -231,7 +231,7 @@ def test_the_cache_is_bounded(kernels, replays, monkeypatch):
 
 @pytest.mark.parametrize(
     "op, trained, launches, aten",
-    [(ops.LSTM_STEP, False, 1, 0), (ops.LSTM_STEP, True, 3, 0), (ops.LOSS, True, 6, 41)],
+    [(ops.LSTM_STEP, False, 1, 0), (ops.LSTM_STEP, True, 3, 0), (ops.LOSS, True, 8, 5)],
     ids=["step", "step-trained", "loss"],
 )
 def test_the_count_of_launches_and_of_pytorchs_kernels(
@@ -245,10 +245,10 @@ def test_the_count_of_launches_and_of_pytorchs_kernels(
             counted.append(function.__name__)
         return dispatch(recorder, function, *rest, **options)
 
-    tensors = op.tensors(kernels, torch.bfloat16, (8, 8, 16))
+    tensors = op.tensors(kernels, torch.float32, (8, 8, 16))
     tensors.pop("resets", None)
     with mock.patch.object(tape.Recorder, "__torch_dispatch__", counting):
         for _ in range(replay.RECORDED_CALL):
             kernels.launched.clear()
             run(op.formula(), leaves(tensors, () if trained else set(tensors)))
-    assert len(kernels.launched) == launches and len(counted) <= aten, counted
+    assert (len(kernels.launched), len(counted)) == (launches, aten), counted

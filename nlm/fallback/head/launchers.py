@@ -5,6 +5,7 @@ from nlm.fallback.head.divergence import divergence_gradient, divergences
 from nlm.fallback.head.dlogits import dlogits_from_stored, dlogits_recompute
 from nlm.fallback.head.exponentials import combine, exponentials, statistics
 from nlm.fallback.head.logits import scale_rows, scatter_ids, target_logits
+from nlm.fallback.head.per_token import read_targets, reduce_loss, times_upstream
 from nlm.fallback.head.sampled_columns import gather_columns, marginals
 from nlm.fallback.head.softmax import softmax, softmax_gradient, upstream_totals
 
@@ -18,6 +19,8 @@ __all__ = [
     "gather_columns",
     "lse_forward",
     "marginals",
+    "read_targets",
+    "reduce_loss",
     "rejection_sample",
     "scale_rows",
     "scatter_ids",
@@ -25,6 +28,7 @@ __all__ = [
     "softmax_gradient",
     "statistics",
     "target_logits",
+    "times_upstream",
     "topk",
     "upstream_totals",
 ]

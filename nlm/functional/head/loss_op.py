@@ -1,5 +1,7 @@
 """The cross-entropy loss, as the driver sees it."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from nlm.functional.head.loss_terms import Factors, LossTerms, Reduction
 from nlm.functional.head.memory import Needs
 from nlm.functional.head.options import Options
 from nlm.functional.head.target_op import TargetOp, TokenStats
-from nlm.functional.head.tokens import labels_of
+from nlm.functional.head.tokens import check_range
 from nlm.kernels.head.operands import DLogits, Epilogue, Rows, StoredLogits
 
 ALL = slice(None)
@@ -29,20 +31,30 @@ class CrossEntropy(TargetOp, name="cross_entropy"):
         return self.needs_for(1, smoothing)
 
     def prepare(self) -> Tensor:
-        inputs, token_weight = self.inputs, self.inputs.token_weight
+        inputs, options, V = self.inputs, self.options, self.work.V
         assert inputs.ids is not None
-        self.labels = labels_of("target", inputs.ids, self.options.ignore_index, self.work.V)
-        if token_weight is not None:
-            self.labels.masked_fill_(token_weight == 0, -1)
-        self.counted = self.labels >= 0
-        weights = self.counted if token_weight is None else token_weight.where(self.counted, 0)
-        weights = weights.to(acc_dtype(inputs.x.dtype))
-        self.terms = LossTerms(self.head, self.labels, weights, inputs.class_weight, self.options)
+        self.targets = self.launch.read_targets(
+            inputs.ids, inputs.token_weight, options.ignore_index, V, acc_dtype(inputs.x.dtype)
+        )
+        check_range("target", inputs.ids, self.targets.valid, options.ignore_index, V)
+        self.labels, self.counted = self.targets.labels, self.targets.counted
+        self.is_plain = inputs.class_weight is None and not (
+            options.label_smoothing or options.z_loss
+        )
+        self.terms = LossTerms(self.head, self.targets, inputs.class_weight, options)
         self.epilogue = self.epilogue._replace(smoothing_weight=self.terms.smoothing_weight)
         return self.counted
 
+    @functools.cached_property
+    def _plain_loss_and_factors(self) -> tuple[Tensor, Tensor]:
+        """What `terms` would give, in one launch."""
+        stats, reduction = self.stats, self.options.reduction
+        scale = 1 / self.head.temperature
+        return self.launch.reduce_loss(stats.loss, stats.total, self.targets, reduction, scale)
+
     def results(self) -> list[Tensor]:
-        stats, results = self.stats, [self.terms.loss(self.stats)]
+        stats = self.stats
+        results = [self._plain_loss_and_factors[0] if self.is_plain else self.terms.loss(stats)]
         if stats.entropy is None or stats.argmax is None:
             return results
         if self.options.return_stats:
@@ -66,6 +78,8 @@ class CrossEntropy(TargetOp, name="cross_entropy"):
             self.launch.scatter_ids(self.head, labels[:, None], entry[:, None], exponentials)
 
     def row_factors(self, rows: Rows, exponentials: Tensor) -> Tensor:
+        if self.is_plain:
+            return self._plain_loss_and_factors[1]
         factors = self.terms.factors(ALL, self.stats, always_at_target=False)
         if factors.at_target is not None:
             own = Factors(factors.scale[rows], None, factors.at_target[rows])

@@ -12,30 +12,29 @@ from torch import Tensor
 
 from nlm.functional.head.options import Options
 from nlm.functional.head.target_op import TokenStats, slope_at
-from nlm.kernels.head.operands import Head, Rows
+from nlm.kernels.head.operands import Head, Rows, Targets
 
 
 class Reduction(NamedTuple):
     """A weighted "mean", "sum" or "none" of one value for each token."""
 
     weights: Tensor  # (N,), 0 for a token that does not count
-    ignored: Tensor  # where it is
     kind: str
     divisor: Tensor | None  # of a mean
 
     @staticmethod
     def of(weights: Tensor, kind: str, class_weights: Tensor | None = None) -> "Reduction":
         if kind != "mean":
-            return Reduction(weights, weights == 0, kind, None)
+            return Reduction(weights, kind, None)
         counts = weights if class_weights is None else weights * class_weights
-        return Reduction(weights, weights == 0, kind, counts.sum())
+        return Reduction(weights, kind, counts.sum())
 
     def gradient(self, rows: Rows) -> Tensor:
         weights = self.weights[rows]
         return weights if self.divisor is None else weights / self.divisor
 
     def __call__(self, values: Tensor) -> Tensor:
-        values = (values * self.weights).masked_fill_(self.ignored, 0)
+        values = (values * self.weights).masked_fill_(self.weights == 0, 0)
         if self.kind == "none":
             return values
         return values.sum() if self.divisor is None else values.sum() / self.divisor
@@ -53,12 +52,12 @@ class LossTerms:
     def __init__(
         self,
         head: Head,
-        labels: Tensor,
-        weights: Tensor,
+        targets: Targets,
         class_weight: Tensor | None,
         options: Options,
     ) -> None:
         self.head, self.V = head, len(head.weight)
+        labels, weights, kind = targets.labels, targets.weights, options.reduction
         self.epsilon, self.z_loss = options.label_smoothing, options.z_loss
         self.target_weight = self.smoothing_weight = None
         if class_weight is not None and self.V:
@@ -67,10 +66,12 @@ class LossTerms:
         if self.epsilon:
             classes = weights.new_ones(self.V) if class_weight is None else class_weight
             self.smoothing_weight, self.total_weight = classes, classes.sum()
-        self.reduce = self.reduce_z = Reduction.of(weights, options.reduction, self.target_weight)
         # Class weights do not reach the z-loss, so that scaling them all changes no mean.
+        self.reduce = self.reduce_z = Reduction(
+            weights, kind, targets.total if kind == "mean" else None
+        )
         if self.target_weight is not None:
-            self.reduce_z = Reduction.of(weights, options.reduction)
+            self.reduce = Reduction.of(weights, kind, self.target_weight)
 
     def loss(self, stats: TokenStats) -> Tensor:
         losses = stats.loss if self.target_weight is None else stats.loss * self.target_weight
@@ -88,7 +89,7 @@ class LossTerms:
 
         The target's own entry is otherwise left out wherever `combine` has already written it.
         """
-        head, share, ignored = self.head, self.reduce.gradient(rows), self.reduce.ignored[rows]
+        head, share, ignored = self.head, self.reduce.gradient(rows), self.reduce.weights[rows] == 0
         own_weight: Tensor | float = 1.0 if self.target_weight is None else self.target_weight[rows]
         hard = share if self.target_weight is None else share * own_weight
         soft = smoothing = at_target = None

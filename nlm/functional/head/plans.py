@@ -119,8 +119,7 @@ class KeepExponentials(Keep):
 
     def backward(self, given: Backward) -> list[Tensor]:
         (factors, exponentials), [upstream] = given.saved, given.upstream
-        r = (factors * upstream).masked_fill_((factors == 0) | (upstream == 0), 0)
-        r = r[self.tokens.at(slice(None))]
+        r = self.op.launch.times_upstream(factors, upstream)[self.tokens.at(slice(None))]
         whole = Blocks(self.work.N, self.work.V)
         return self.take(whole, lambda span, _: (exponentials[span], r))
 

@@ -33,9 +33,10 @@ class Tokens(NamedTuple):
 
     def save(self, work: Work, traced: bool) -> Tensor:
         """The list as a tensor. A traced op pads it to the batch's length with -1."""
-        if self.order is not None and not traced:
-            return self.order
-        saved = torch.full((work.N if traced else 0,), -1, device=work.device)
+        if not traced:
+            none = torch.empty(0, dtype=torch.int64, device=work.device)
+            return none if self.order is None else self.order
+        saved = torch.full((work.N,), -1, device=work.device)
         if self.order is not None:
             saved[: len(self.order)] = self.order
         return saved
@@ -44,13 +45,16 @@ class Tokens(NamedTuple):
 EVERY_TOKEN = Tokens(None)
 
 
+def check_range(name: str, ids: Tensor, valid: Tensor, ignore_index: int, V: int) -> None:
+    needs = f"needs ids from 0 to {V - 1}, or ignore_index ({ignore_index})"
+    check_values(name, ids, valid, needs, IndexError)
+
+
 def labels_of(name: str, ids: Tensor, ignore_index: int, V: int) -> Tensor:
     """The ids, contiguous and in int64, with -1 for those that are ignored."""
     ids = ids.long()
     ignored = ids == ignore_index
-    valid = ((ids >= 0) & (ids < V)) | ignored
-    needs = f"needs ids from 0 to {V - 1}, or ignore_index ({ignore_index})"
-    check_values(name, ids, valid, needs, IndexError)
+    check_range(name, ids, ((ids >= 0) & (ids < V)) | ignored, ignore_index, V)
     return ids.masked_fill(ignored, -1).contiguous()
 
 

@@ -1,0 +1,29 @@
+"""The fallback of `kernels/head/per_token.py`."""
+
+import torch
+from torch import Tensor
+
+from nlm.kernels.head.operands import Targets
+
+
+def read_targets(
+    ids: Tensor, token_weight: Tensor | None, ignore_index: int, V: int, dtype: torch.dtype
+) -> Targets:
+    ids = ids.long()
+    ignored = ids == ignore_index
+    weights = (~ignored if token_weight is None else token_weight.where(~ignored, 0)).to(dtype)
+    counted, valid = weights != 0, ignored | ((ids >= 0) & (ids < V))
+    return Targets(ids.where(counted, -1).contiguous(), counted, weights, weights.sum(), valid)
+
+
+def reduce_loss(
+    losses: Tensor, totals: Tensor, targets: Targets, reduction: str, logit_scale: float
+) -> tuple[Tensor, Tensor]:
+    divisor = targets.total if reduction == "mean" else 1
+    factors = (targets.weights / divisor / totals * logit_scale).where(targets.counted, 0)
+    weighted = (losses * targets.weights).where(targets.counted, 0)
+    return weighted if reduction == "none" else weighted.sum() / divisor, factors
+
+
+def times_upstream(factors: Tensor, upstream: Tensor) -> Tensor:
+    return (factors * upstream).masked_fill_((factors == 0) | (upstream == 0), 0)
