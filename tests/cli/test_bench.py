@@ -43,6 +43,13 @@ def test_a_shape_of_ones_own(command, tmp_path):
     assert "N=40,D=16,V=300" in (tmp_path / "r.html").read_text(encoding="utf-8")
 
 
+def test_a_sampled_backward_is_listed_apart_with_its_error(command, tmp_path):
+    status, out, _ = command(*OWN, "--sampled-backward", "0.25", "--out", tmp_path / "r.json")
+    [case] = load_results(tmp_path / "r.json").as_json()["cases"]
+    print(out, case)
+    assert 0
+
+
 def test_what_is_left_out_is_a_row_that_says_so(command, monkeypatch):
     monkeypatch.setattr(suite, "measure_ceilings", lambda *_, **__: Ceilings(1, {"float32": 1}))
     status, out, _ = command("bench", "--device", "cpu", "--op", "linear_topk")

@@ -8,6 +8,8 @@ import tokenizers
 import torch
 
 from nlm.cli.main import main
+from nlm.functional.head.plans import Sampled
+from nlm.kernels.runtime.events import PlanChoice, listening
 from nlm.models.language import COMPOSITIONS
 from nlm.text.reading import python_manual
 from nlm.training.checkpoint import load_checkpoint
@@ -41,6 +43,13 @@ def test_it_learns_a_text(train, model):
     assert report["perplexity"] < 1.3 and report["unigram_perplexity"] > 10
     assert (report["tokens"], report["vocabulary"], report["backend"]) == (84, 13, "torch")
     assert "students opened their books" in report["sample"]
+
+
+def test_it_learns_from_a_sampled_backward(train):
+    with listening() as events:
+        out = train(TEXT, "--steps", "60", "--json", "--sampled-backward", "0.5")[1]
+    assert events.count(PlanChoice(Sampled.description)) == 60
+    assert json.loads(out)["perplexity"] < 1.3
 
 
 def test_with_no_file_it_reads_pythons_manual(capsys):

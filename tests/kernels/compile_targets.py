@@ -139,6 +139,7 @@ def head_jobs(gpu):
         yield tile, precision, head_kernels, torch.float32
     for changes in (
         {},
+        {"op": LOSS},
         {"op": LOSS, "every_option": True},
         {"op": SAMPLE, "backward": False, "top_k": 128, "top_p": 0.9},
         {"op": SAMPLE, "backward": False, "top_p": 0.9},
