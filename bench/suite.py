@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from nlm.bench.case import COMPILED, EAGER, OURS, Case, Entrant, is_yardstick
+from nlm.bench.case import COMPILED, EAGER, OURS, SAMPLED, Case, Entrant, is_yardstick
 from nlm.bench.cases import COMPILED_BY_DEFAULT, CPU_CASES, GPU_CASES
 from nlm.bench.ceilings import measure_ceilings
 from nlm.bench.dry_run import Variant
@@ -46,7 +46,8 @@ def job_for(case: Case, effort: str, runner: Runner) -> Job:
     names = list(OPS[case.op].contenders(case, gpu))
     listed = case in GPU_CASES or case in CPU_CASES
     if effort == QUICK or runner.interpreted:
-        names = [name for name in names if name in (EAGER, OURS) or is_yardstick(name)]
+        wanted = (EAGER, OURS, SAMPLED) if case.sampled_backward else (EAGER, OURS)
+        names = [name for name in names if name in wanted or is_yardstick(name)]
     elif effort == DEFAULT and listed and case.name not in COMPILED_BY_DEFAULT:
         names = [name for name in names if name != COMPILED]
     seconds = None if runner.interpreted else SECONDS[effort][gpu]

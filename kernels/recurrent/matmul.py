@@ -26,6 +26,8 @@ class MatmulConfig:
     split_k: int
     precision: str
     prefetch: int = 0  # chunks of the operand in flight while resident weights multiply
+    staged: int = 1  # chunks in shared memory at once, which share a pair of barriers
+    merges_gates: bool = True  # whether shared memory has room for all the gates' parts at once
 
 
 class Operand(NamedTuple):
@@ -77,22 +79,40 @@ def _accumulate(
 
 
 @triton.jit
-def _merged(total: tl.tensor, MM: tl.constexpr) -> tl.tensor:
-    """The sum of the warps' parts.
+def _sum_of_parts(total: tl.tensor) -> tl.tensor:
+    """`tl.sum` would leave every warp with the whole result, and so with the whole cell to compute.
 
-    `tl.sum` would leave every warp with the whole result, and so with the whole cell to compute.
     Splitting sends each value's parts to one thread, in a single trip through shared memory.
     """
-    if MM.split_k > 1:
-        ROWS: tl.constexpr = total.shape[1]
-        COLUMNS: tl.constexpr = total.shape[2]
-        total = total.permute(1, 2, 0)
-        for _ in tl.static_range(MAX_HALVINGS):
-            if total.shape[2] > 1:
-                left, right = total.reshape(ROWS, COLUMNS, total.shape[2] // 2, 2).split()
-                total = left + right
-        total = total.reshape(ROWS, COLUMNS)
-    return total
+    ROWS: tl.constexpr = total.shape[1]
+    COLUMNS: tl.constexpr = total.shape[2]
+    total = total.permute(1, 2, 0)
+    for _ in tl.static_range(MAX_HALVINGS):
+        if total.shape[2] > 1:
+            left, right = total.reshape(ROWS, COLUMNS, total.shape[2] // 2, 2).split()
+            total = left + right
+    return total.reshape(ROWS, COLUMNS)
+
+
+@triton.jit
+def _merged(totals: tl.tuple, MM: tl.constexpr) -> tuple:
+    """Each gate's sum over the warps. The gates are interleaved, to share that trip's barriers."""
+    COUNT: tl.constexpr = len(totals)
+    if MM.split_k == 1:
+        sums = totals
+    elif COUNT == 1 or not MM.merges_gates:
+        sums = [_sum_of_parts(total) for total in totals]
+    else:
+        ROWS: tl.constexpr = totals[0].shape[1]
+        COLUMNS: tl.constexpr = totals[0].shape[2]
+        pairs, sums = (), ()
+        for i in tl.static_range(0, COUNT, 2):
+            pair = tl.join(totals[i], totals[(i + 1) % COUNT])
+            pairs += (pair.reshape(MM.split_k, ROWS, 2 * COLUMNS),)
+        merged = _merged(pairs, MM)
+        for i in tl.static_range(COUNT):
+            sums += (merged[i // 2].reshape(ROWS, COLUMNS, 2).split()[i % 2],)
+    return sums
 
 
 @triton.jit
@@ -113,7 +133,7 @@ def matmul_streamed(rows: Operand, weight: Operand, DTYPE: tl.constexpr, MM: tl.
         totals = sums
     for _ in tl.static_range(GATES - RESULTS):
         totals = (totals[0] + totals[1],) + totals[2:]
-    return [_merged(total, MM) for total in totals]
+    return _merged(totals, MM)
 
 
 @triton.jit
@@ -133,7 +153,7 @@ def matmul_resident(rows: Operand, resident_weights: tl.tuple, MM: tl.constexpr)
     LOADS: tl.constexpr = (MM.K + MM.block_k - 1) // MM.block_k * OPERANDS
     RESULTS: tl.constexpr = len(resident_weights) // LOADS
     totals = _zeros(RESULTS, rows.mask.shape[0], resident_weights[0].shape[-1], MM)
-    loaded = ()
+    loaded, staged = (), ()
     # A matmul synchronises the warps, and no load moves past that, so they are issued early.
     # The compiler stages an operand, and so waits for it, right where it is made. Adding a zero
     # that it cannot see through makes that place the matmul, and not the load.
@@ -142,9 +162,11 @@ def matmul_resident(rows: Operand, resident_weights: tl.tuple, MM: tl.constexpr)
         if i < LOADS:
             loaded += (_chunk(rows, i % OPERANDS, i // OPERANDS * MM.block_k, MM, -1),)
         if i >= MM.prefetch:
-            a = loaded[i - MM.prefetch] + zero
-            totals = _accumulate(totals, a, resident_weights, (i - MM.prefetch) * RESULTS, MM)
-    return [_merged(total, MM) for total in totals]
+            staged += (loaded[i - MM.prefetch] + zero,)
+            if len(staged) % MM.staged == 0 or len(staged) == LOADS:
+                for j in tl.static_range((len(staged) - 1) // MM.staged * MM.staged, len(staged)):
+                    totals = _accumulate(totals, staged[j], resident_weights, j * RESULTS, MM)
+    return _merged(totals, MM)
 
 
 @triton.jit

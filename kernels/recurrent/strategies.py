@@ -16,7 +16,7 @@ import torch
 from nlm.kernels.recurrent import grid_barrier
 from nlm.kernels.recurrent.matmul import MatmulConfig
 from nlm.kernels.recurrent.operands import CELLS, Cell
-from nlm.kernels.runtime.gpus import GPUSpec
+from nlm.kernels.runtime.gpus import KIB, GPUSpec
 from nlm.kernels.runtime.launch import count_tiles, power_of_two
 from nlm.kernels.runtime.tiles import Problem, Tile, preferred, row_class
 
@@ -24,6 +24,7 @@ SINGLE_SM, MULTI_SM, PER_STEP = STRATEGIES = ("single-SM", "multi-SM", "per-step
 # Groups that are not resident together run in waves. Beyond this many, per-step is no slower.
 MAX_WAVES = 4
 BYTES_IN_FLIGHT = 256  # of operands on their way to resident weights, for each thread, at most
+MAX_STAGED = 4  # chunks of an operand. With more, the first matmul would wait for too many loads.
 
 
 class Shape(NamedTuple):
@@ -65,15 +66,19 @@ def groups_at_once(gpu: GPUSpec, shape: Shape, tile: Tile) -> int:
     return gpu.num_sms // shape.group_size(tile)
 
 
-def _shared_bytes(shape: Shape, tile: Tile) -> int:
-    """An estimate for a resident tile: its weights, and room to stage an operand."""
+def _spare_bytes(gpu: GPUSpec, shape: Shape, tile: Tile) -> int:
+    """An estimate of the shared memory that a resident tile's weights leave."""
     H, P = (count_tiles(size, tile.block_k) * tile.block_k for size in (shape.H, shape.P))
     if strategy_of(tile) == SINGLE_SM:
         P = shape.outputs(tile)
     gates, projects = CELLS[shape.cell].gates, shape.P != shape.H
     by_units, by_outputs = tile.block_n * P, shape.outputs(tile) * H
     weights = gates * max(by_units, by_outputs) + projects * min(by_units, by_outputs)
-    return (weights + 2 * tile.block_m * tile.block_k) * shape.dtype.itemsize
+    return gpu.shared_memory - weights * shape.dtype.itemsize
+
+
+def _chunk_bytes(shape: Shape, tile: Tile) -> int:
+    return tile.block_m * tile.block_k * shape.dtype.itemsize
 
 
 def candidates(gpu: GPUSpec, shape: Shape) -> list[Tile]:
@@ -99,7 +104,11 @@ def candidates(gpu: GPUSpec, shape: Shape) -> list[Tile]:
     if not gpu.is_amd:  # half the rows halve what each SM reads in a step, and need twice the SMs
         halves = [replace(tile, block_m=8) for tile in multi_sm if tile.block_m == 16]
         multi_sm += [tile for tile in halves if waves(tile) == 1]
-    resident = [t for t in (single_sm, *multi_sm) if _shared_bytes(shape, t) <= gpu.shared_memory]
+    resident = [
+        tile
+        for tile in (single_sm, *multi_sm)
+        if _spare_bytes(gpu, shape, tile) >= 2 * _chunk_bytes(shape, tile)
+    ]
 
     stages = 2 if gpu.is_amd else 3
     # Backward stages an operand and a weight for every gate.
@@ -154,17 +163,29 @@ def options_for(gpu: GPUSpec, tile: Tile, phases: KernelConfig) -> dict[str, int
     return tile.options(gpu) | (grid_barrier.OPTIONS if strategy_of(tile) == MULTI_SM else {})
 
 
+def _matmul_over_hidden(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) -> MatmulConfig:
+    plain = MatmulConfig(shape.H, tile.block_k, tile.splits, shape.precision)
+    if strategy_of(tile) != MULTI_SM:
+        return plain
+    results = 1 if backward else CELLS[shape.cell].gates
+    sums = tile.block_m * tile.block_n * power_of_two(results, 1)
+    in_flight = BYTES_IN_FLIGHT // (4 if sums > 1024 else 1)  # they share the registers
+    chunk = _chunk_bytes(shape, tile)
+    spare = _spare_bytes(gpu, shape, tile) - KIB  # the compiler keeps a little for itself
+    return replace(
+        plain,
+        prefetch=in_flight * 32 * tile.num_warps // chunk,
+        staged=min(spare // chunk, MAX_STAGED),
+        merges_gates=4 * tile.splits * sums <= spare,
+    )
+
+
 @functools.cache
-def launches(shape: Shape, tile: Tile, backward: bool) -> tuple[KernelConfig, ...]:
+def launches(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) -> tuple[KernelConfig, ...]:
     """The launches of one step, or the one launch of all. `shape.B` is not read."""
     single_sm, projects = strategy_of(tile) == SINGLE_SM, shape.P != shape.H
     regroups, group_size = shape.normalises and not single_sm, shape.group_size(tile)
-    sums = tile.block_m * tile.block_n * (1 if backward else CELLS[shape.cell].gates)
-    in_flight = BYTES_IN_FLIGHT // (4 if sums > 1024 else 1)  # they share the registers
-    prefetch = (
-        in_flight * 32 * tile.num_warps // (tile.block_m * tile.block_k * shape.dtype.itemsize)
-    )
-    over_H = MatmulConfig(shape.H, tile.block_k, tile.splits, shape.precision, prefetch)
+    over_H = _matmul_over_hidden(gpu, shape, tile, backward)
     over_P = replace(over_H, K=shape.P, block_k=shape.outputs(tile) if single_sm else tile.block_k)
     every = KernelConfig(
         CELLS[shape.cell], shape.H, shape.P, shape.directions, shape.batch_first,

@@ -92,7 +92,7 @@ def _run(
         )
         phases = [
             start(common, counters, config, strategies.options_for(gpu, tile, config))
-            for config in strategies.launches(shape._replace(B=0), tile, backward)
+            for config in strategies.launches(gpu, shape._replace(B=0), tile, backward)
         ]
         # The rule only estimates shared memory. The compiler knows.
         if any(phase.shared_memory > gpu.shared_memory for phase in phases):

@@ -54,7 +54,8 @@ def test_missing_failing_and_wrong_contenders_get_a_note_and_no_time(fallback):
 
 
 def kind_of(case):
-    return dataclasses.replace(cases.shrink(case), name="", dtype="float32", graph=False)
+    plain = dict(name="", dtype="float32", autocast=False, graph=False)
+    return dataclasses.replace(cases.shrink(case), **plain)
 
 
 KINDS = {kind_of(case): case.name for case in (*cases.GPU_CASES, *cases.CPU_CASES)}

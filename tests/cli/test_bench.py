@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from nlm.bench import suite
+from nlm.bench.case import SAMPLED
 from nlm.bench.ceilings import Ceilings
 from nlm.bench.results_file import load_results
 from nlm.cli import selection
@@ -46,8 +47,9 @@ def test_a_shape_of_ones_own(command, tmp_path):
 def test_a_sampled_backward_is_listed_apart_with_its_error(command, tmp_path):
     status, out, _ = command(*OWN, "--sampled-backward", "0.25", "--out", tmp_path / "r.json")
     [case] = load_results(tmp_path / "r.json").as_json()["cases"]
-    print(out, case)
-    assert 0
+    errors = {row["contender"]: row["error"] for row in case["rows"]}
+    assert status == 0 and errors["nlm"] < 1e-5 and 1e-3 < errors[SAMPLED] < 1
+    assert out.index("floor ") < out.index("nlm with sampled_backward")
 
 
 def test_what_is_left_out_is_a_row_that_says_so(command, monkeypatch):

@@ -59,7 +59,8 @@ def test_a_wrong_input(op, route):
 def test_a_wrong_head_option(op, route, name, value):
     with pytest.raises((ValueError, TypeError), match=f"^{name} is .*, and (must|needs)"):
         op.given(**{name: value}).formula()(**op.tensors(route))
-    assert not route.launched
+    # Whether a budget is too small depends on how many of the targets count.
+    assert route.launched == ["nlm_read_targets"] * (route.kernels and op is LOSS and value == 100)
 
 
 WRONG_OPTIONS = [
@@ -126,12 +127,12 @@ def test_a_loss_target_outside_the_vocabulary(route, id):
     tensors["target"][4] = id
     with pytest.raises(IndexError, match=f"target holds {id}, and needs ids from 0 to 74"):
         F.linear_cross_entropy(**tensors)
-    assert not route.launched
+    assert route.launched == ["nlm_read_targets"] * route.kernels  # which is the check
 
 
 def test_loss_kernels_read_nothing_at_a_wild_target(kernels, monkeypatch):
     """On a GPU the assert is asynchronous, so the kernels must be safe without it."""
-    monkeypatch.setattr("nlm.functional.head.loss_op.labels_of", lambda _, ids, *rest: ids)
+    monkeypatch.setattr("nlm.functional.head.loss_op.check_range", lambda *_: None)
     tensors = LOSS.tensors(kernels)
     tensors["input"].requires_grad_()
     clean = F.linear_cross_entropy(**tensors, reduction="none")

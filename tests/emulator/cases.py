@@ -21,7 +21,7 @@ from nlm.kernels.mixing import scan
 from nlm.kernels.recurrent import strategies
 from nlm.kernels.recurrent import tiling as step
 from nlm.kernels.runtime.gpus import TARGETS, simulate
-from nlm.kernels.runtime.tiles import Problem, force
+from nlm.kernels.runtime.tiles import Problem, Tile, force
 from tests.contract import ops
 from tests.contract.checks import check
 from tests.kernels.names import KERNELS
@@ -124,6 +124,14 @@ def test_layer_tiles(kernels, tile, cell, H):
     with mock.patch.object(strategies, "tiles_for", lambda *_: [tile]):
         check(op, kernels, op.tensors(kernels, BF16, (tile.block_m + 1, 8, H)))
     assert "nlm_recurrent_backward" in kernels.launched
+
+
+def test_a_layer_whose_operand_is_staged_in_several_turns(kernels):
+    """Backward's nine chunks take turns in the same shared memory."""
+    tile = Tile(16, 32, 32, num_warps=2, num_stages=1, splits=2, persistent=1)
+    op = dataclasses.replace(ops.LSTM, function="gru", T=2, most=(3, 72))
+    with mock.patch.object(strategies, "tiles_for", lambda *_: [tile]):
+        check(op, kernels, op.tensors(kernels, BF16, (3, 8, 72)))
 
 
 @pytest.mark.parametrize("tile", scan.candidates(SPEC, Problem("", BF16, 0, 16)), ids=str)

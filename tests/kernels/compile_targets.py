@@ -60,6 +60,7 @@ def facts(compiled, **more):
             "spilled": kernel.spilled,
             "products": kernel.products,
             "instructions": sorted(set(re.findall(INSTRUCTIONS, kernel.assembly))),
+            "barriers": len(re.findall(r"\bbar(?:rier)?\.sync", kernel.assembly)),
             "hazards": hazards_in(kernel),
             **more,
         }

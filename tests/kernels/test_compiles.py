@@ -69,6 +69,7 @@ def test_a_multi_sm_layer_acquires_what_its_group_wrote(compile_with):
     for kernel in kernels:
         assert_can_run(kernel, "sm_90")
         assert_no_spills(kernel)
+        assert 0 < kernel["barriers"] <= 12, kernel
         assert any(name.endswith(".acquire") for name in kernel["instructions"]), kernel
 
 

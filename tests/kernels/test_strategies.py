@@ -90,6 +90,21 @@ def test_layers_deeper_than_a_chunk(kernels, strategy):
         check(op, kernels, op.tensors(kernels, torch.bfloat16))
 
 
+def test_a_layer_that_leaves_little_shared_memory(kernels):
+    tile = tiles.Tile(16, 32, 32, num_warps=2, num_stages=1, splits=2, persistent=1)
+    op = dataclasses.replace(GRU, T=2, most=(3, 70))
+    strategies.launches.cache_clear()
+    with (
+        mock.patch.object(strategies, "tiles_for", lambda *_: [tile]),
+        mock.patch.object(strategies, "_spare_bytes", lambda *_: 3 * 1024),
+    ):
+        shape = Shape("gru", torch.bfloat16, "ieee", 3, 70, 70, 1, False, True)
+        [config] = strategies.launches(H100, shape, tile, False)
+        assert (config.recurrence.staged, config.recurrence.merges_gates) == (2, False)
+        check(op, kernels, op.tensors(kernels, torch.bfloat16))
+    strategies.launches.cache_clear()
+
+
 @pytest.mark.hardware
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 @pytest.mark.parametrize("B, H", [(16, 768), (64, 1024), (20, 1500), (300, 200)])

@@ -162,7 +162,7 @@ LINES = [
     "train --window 2 --heads 1 --activation glu --dropout 0 --tied --bias --multi-token 1 --carry",
     "train --order 3 --smoothing add-delta --delta 1 --batch 2 --length 3 --optimizer sgd --lr 1",
     "train --weight-decay 0 --clip 1 --schedule cosine --warmup 0 --precision bfloat16",
-    "train --fine-tune DIR --smoothing none",
+    "train --fine-tune DIR --smoothing none --sampled-backward 0.5",
     "eval DIR FILE --sentences --adapt --adapt-rate 1 --device cpu --json",
     "generate DIR --prompt A --length 1 --temperature 0 --top-k 1 --top-p 1 --seed 1 --next 3",
     "generate DIR --device cpu --json",
@@ -171,7 +171,7 @@ LINES = [
     "vectors DIR --plot FILE --words A B --export FILE --synonyms FILE",
     "train FILE --model lstm --tokens characters --steps 3 --seed 1 --device cpu --json",
     f"bench --op rnn_step {CASES} --quick --out A --html B --load C --compare D {LIMITS}",
-    f"bench --op linear_topk {CASES} --full {LIMITS}",
+    f"bench --op linear_topk {CASES} --full --sampled-backward 0.5 {LIMITS}",
     f"profile lstm {CASES} --trace FILE --device cpu --json",
     "profile linear_cross_entropy --target sm_90",
     "profile train_step --ncu",
@@ -188,7 +188,8 @@ def test_flags(line):
     assert set(options) - {"command", *POSITIONAL.get(options["command"], ())} == flags
 
 
-@pytest.mark.parametrize("name", [name for name in SIGNATURES if "forward" not in name])
+# The example of `patch_trl` would change the whole process. test_trl.py runs it, and undoes it.
+@pytest.mark.parametrize("name", [n for n in SIGNATURES if "forward" not in n and n != "patch_trl"])
 def test_docstring_examples(name):
     module = importlib.import_module(public(name).__module__)
     [example] = doctest.DocTestFinder(recurse=False).find(
