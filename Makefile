@@ -19,7 +19,9 @@ VERSION_BOUND := tests/contract/test_citizenship.py::test_meta_tensors \
 	tests/contract/test_citizenship.py::test_inductor_compiles_a_step_into_a_loss \
 	tests/integrations/test_causal.py::test_one_compiled_graph \
 	tests/integrations/test_causal.py::test_logits_take_a_gradient_through_an_autograd_function \
-	tests/bench/test_tune.py
+	tests/bench/test_tune.py \
+	tests/deferred/test_losses.py \
+	tests/integrations/test_deployment.py
 
 # `make gpu` installs nothing. It takes the environment above if that exists, else the system's.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))

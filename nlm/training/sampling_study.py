@@ -27,8 +27,8 @@ from nlm.training.trainer import Trainer
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RARE = 20  # times in the training text, at most
 RECIPES: dict[str, dict[str, Any]] = {
-    "lstm": PRESETS["zaremba-small"] | {"epochs": 2, "hold": 1},
-    "transformer": dict(model="transformer", hidden=128, layers=2, length=32, epochs=2, lr=2e-3),
+    "lstm": PRESETS["zaremba-small"] | {"epochs": 1, "schedule": "cosine"},
+    "transformer": dict(model="transformer", hidden=128, layers=2, length=32, epochs=1, lr=2e-3),
 }
 FINE_TUNED, STEPS, BATCH, LENGTH = "distilbert/distilgpt2", 40, 4, 128
 # Each held-out token's loss, whether that token is rare, and the count of steps.

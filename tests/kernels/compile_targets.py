@@ -233,8 +233,9 @@ def special_values():
     layers = [ops.LSTM, dataclasses.replace(ops.GRU, T=1).under(strategies.PER_STEP)]
     sample = ops.Op("linear_sample", ops.head_tensors, "nlm_lse_partials")
     samples = [sample.given(min_p=0.1), sample.given(top_k=1, top_p=0.5)]
+    others = [ops.LOSS.given(sampled_backward=0.5), *ops.MIXING.values()]
     with compiling_for(H100) as compiled:
-        for op in (*map(ops.OPS.get, names), *samples, *layers, *ops.MIXING.values()):
+        for op in (*map(ops.OPS.get, names), *samples, *layers, *others):
             for size, frozen in (((1, 1, 1), ()), ((2, 0, 3), ("input", "weight_hh", "bias_ih"))):
                 tensors = op.tensors(SimpleNamespace(device="meta"), size=size)
                 with op.planning():

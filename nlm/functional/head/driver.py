@@ -32,8 +32,13 @@ def run(inputs: Inputs, options: Options) -> list[Tensor]:
     return _apply(inputs, options)
 
 
+def _wanted(options: Options) -> list[bool]:
+    """`options.wanted`, for traced code. Torch 2.10 cannot compile a named tuple's property."""
+    return [options.needs_dx, options.needs_dw, options.needs_db]
+
+
 def _apply(inputs: Inputs, options: Options) -> list[Tensor]:
-    if any(options.wanted):
+    if any(_wanted(options)):
         return list(_Head.apply(options, *inputs))
     return _call_forward(inputs, options)
 
@@ -97,7 +102,7 @@ class _Head(torch.autograd.Function):
         else:
             given = plans.Backward(upstream, saved, wiring.is_last_backward())
             found = _eagerly(backward, inputs, options, given)
-        return None, *wiring.spread(found, list(options.wanted)), *[None] * (count - 3)
+        return None, *wiring.spread(found, _wanted(options)), *[None] * (count - 3)
 
 
 def _call_forward(inputs: Inputs, options: Options) -> list[Tensor]:
