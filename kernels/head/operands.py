@@ -79,7 +79,6 @@ class Targets(NamedTuple):
     counted: Tensor
     weights: Tensor  # of the tokens, 0 where they do not count
     total: Tensor  # of those
-    valid: Tensor  # where the id is a class, or ignored
 
 
 class Marginals(NamedTuple):

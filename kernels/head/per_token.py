@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import indices
 from nlm.kernels.head.operands import Targets
-from nlm.kernels.runtime.launch import launch
+from nlm.kernels.runtime.launch import WITH_ASSERTIONS, launch
 
 BLOCK = tl.constexpr(2048)
 
@@ -18,15 +18,16 @@ BLOCK = tl.constexpr(2048)
 @triton.jit(do_not_specialize=["N", "V", "ignore_index"])
 def nlm_read_targets(
     ids: tl.tensor, token_weight: tl.tensor | None, labels: tl.tensor, counted: tl.tensor,
-    weights: tl.tensor, total: tl.tensor, valid: tl.tensor, N: tl.tensor, V: tl.tensor,
-    ignore_index: tl.tensor, stride_ids: tl.tensor, stride_weight: tl.tensor,
+    weights: tl.tensor, total: tl.tensor, N: tl.tensor, V: tl.tensor, ignore_index: tl.tensor,
+    stride_ids: tl.tensor, stride_weight: tl.tensor,
 ) -> None:  # fmt: skip
     sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, N, BLOCK):
         n = indices(start, BLOCK)
         target = tl.load(ids + n * stride_ids, n < N, 0).to(tl.int64)
         ignored = target == ignore_index
-        tl.store(valid + n, ignored | ((target >= 0) & (target < V)), n < N)
+        valid = ignored | ((target >= 0) & (target < V)) | (n >= N)
+        tl.device_assert(valid, "target needs ids from 0 to V - 1, or ignore_index")
         weight = tl.where(ignored | (n >= N), 0.0, 1.0)
         if token_weight is not None:
             given = tl.load(token_weight + n * stride_weight, n < N, 0).to(tl.float32)
@@ -42,11 +43,12 @@ def read_targets(
     ids: Tensor, token_weight: Tensor | None, ignore_index: int, V: int, dtype: torch.dtype
 ) -> Targets:
     N, device = len(ids), ids.device
-    kinds = ((N, torch.int64), (N, torch.bool), (N, dtype), ((), dtype), (N, torch.bool))
+    kinds = ((N, torch.int64), (N, torch.bool), (N, dtype), ((), dtype))
     found = Targets._make(torch.empty(size, dtype=kind, device=device) for size, kind in kinds)
     launch(
         nlm_read_targets, (1,), device, ids, token_weight, *found, N, V, ignore_index,
         ids.stride(0), 0 if token_weight is None else token_weight.stride(0), num_warps=8,
+        **WITH_ASSERTIONS,
     )  # fmt: skip
     return found
 

@@ -8,13 +8,14 @@ which a cooperative launch guarantees. Without a counter only the program's own 
 import triton
 import triton.language as tl
 
+from nlm.kernels.runtime.launch import WITH_ASSERTIONS
+
 SPACING = tl.constexpr(16)  # counters of 8 bytes, each in a cache line of its own
 # Each is a trip to L2 and back, so these take tens of seconds. Unlike a clock, a count stands still
 # while the kernel is preempted.
 MAX_POLLS = tl.constexpr(2**26)
 TIMED_OUT = tl.constexpr(-(2**62))
-# Triton compiles an assertion only in debug mode, which would also check every sum for overflow.
-OPTIONS = {"launch_cooperative_grid": True, "debug": True, "sanitize_overflow": False}
+OPTIONS = {"launch_cooperative_grid": True, **WITH_ASSERTIONS}
 
 
 @triton.jit

@@ -18,6 +18,8 @@ from nlm.kernels.runtime import tape
 from nlm.kernels.runtime.events import Launch, listeners, tell
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+# Triton compiles an assertion only in debug mode, which would also check every sum for overflow.
+WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
 
 # While there is one, a launch on meta tensors compiles its kernel and hands it to the last.
 collectors: list[Callable[[Any], None]] = []

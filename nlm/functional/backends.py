@@ -110,6 +110,11 @@ def explain(device: torch.device, dtype: torch.dtype) -> str:
     return "the GPU is supported" if dtype in KERNEL_DTYPES else f"no kernel takes {dtype}"
 
 
+def kernels_can_assert(input: Tensor) -> bool:
+    """The interpreter leaves a kernel's assertions out."""
+    return input.is_cuda and not _interpreting()
+
+
 def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
 

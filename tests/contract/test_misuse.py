@@ -127,12 +127,13 @@ def test_a_loss_target_outside_the_vocabulary(route, id):
     tensors["target"][4] = id
     with pytest.raises(IndexError, match=f"target holds {id}, and needs ids from 0 to 74"):
         F.linear_cross_entropy(**tensors)
-    assert route.launched == ["nlm_read_targets"] * route.kernels  # which is the check
+    assert not route.launched
 
 
 def test_loss_kernels_read_nothing_at_a_wild_target(kernels, monkeypatch):
     """On a GPU the assert is asynchronous, so the kernels must be safe without it."""
     monkeypatch.setattr("nlm.functional.head.loss_op.check_range", lambda *_: None)
+    monkeypatch.setattr("nlm.kernels.head.per_token.WITH_ASSERTIONS", {})
     tensors = LOSS.tensors(kernels)
     tensors["input"].requires_grad_()
     clean = F.linear_cross_entropy(**tensors, reduction="none")

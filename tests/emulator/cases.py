@@ -24,6 +24,7 @@ from nlm.kernels.runtime.gpus import TARGETS, simulate
 from nlm.kernels.runtime.tiles import Problem, Tile, force
 from tests.contract import ops
 from tests.contract.checks import check
+from tests.emulator.races import Fault
 from tests.kernels.names import KERNELS
 
 SPEC = TARGETS[os.environ["NLM_EMULATE"]]
@@ -167,6 +168,15 @@ def test_a_row_that_is_rescaled(kernels):
     tensors = ops.LOSS.tensors(kernels, BF16, (5, 16, 700))
     tensors["linear_bias"][-1] = 70
     check(ops.LOSS, kernels, tensors)
+
+
+@pytest.mark.parametrize("wild", [-1, 75, 2**40])
+def test_the_kernel_asserts_that_targets_are_classes(kernels, monkeypatch, wild):
+    monkeypatch.setattr("nlm.functional.head.loss_op.kernels_can_assert", lambda _: True)
+    tensors = ops.LOSS.tensors(kernels, BF16, (5, 16, 75))
+    tensors["target"][4] = wild
+    with pytest.raises(Fault, match="target needs ids"):
+        functional.linear_cross_entropy(**tensors)
 
 
 BY_ROW = {"top_k": [1, 1000, 40], "top_p": [1.0, 0.01, 1.0], "min_p": [0.0, 0.0, 1.0]}

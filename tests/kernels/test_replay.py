@@ -50,6 +50,7 @@ def replays(kernels, monkeypatch):
 
         for module in ("head.tokens", "head.sampling", "recurrent.sequences", "mixing.linear"):
             monkeypatch.setattr(f"nlm.functional.{module}.check_values", check_values)
+        monkeypatch.setattr("nlm.functional.head.loss_op.kernels_can_assert", lambda _: True)
     return used
 
 
@@ -231,7 +232,7 @@ def test_the_cache_is_bounded(kernels, replays, monkeypatch):
 
 @pytest.mark.parametrize(
     "op, trained, launches, aten",
-    [(ops.LSTM_STEP, False, 1, 0), (ops.LSTM_STEP, True, 3, 0), (ops.LOSS, True, 8, 5)],
+    [(ops.LSTM_STEP, False, 1, 0), (ops.LSTM_STEP, True, 3, 0), (ops.LOSS, True, 8, 3)],
     ids=["step", "step-trained", "loss"],
 )
 def test_the_count_of_launches_and_of_pytorchs_kernels(

@@ -12,8 +12,8 @@ def read_targets(
     ids = ids.long()
     ignored = ids == ignore_index
     weights = (~ignored if token_weight is None else token_weight.where(~ignored, 0)).to(dtype)
-    counted, valid = weights != 0, ignored | ((ids >= 0) & (ids < V))
-    return Targets(ids.where(counted, -1).contiguous(), counted, weights, weights.sum(), valid)
+    counted = weights != 0
+    return Targets(ids.where(counted, -1).contiguous(), counted, weights, weights.sum())
 
 
 def reduce_loss(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nlm.common.gemm import acc_dtype
+from nlm.functional.backends import kernels_can_assert
 from nlm.functional.head.gradients import empty_store
 from nlm.functional.head.head_op import BlockGradient
 from nlm.functional.head.loss_terms import Factors, LossTerms, Reduction
@@ -33,10 +34,11 @@ class CrossEntropy(TargetOp, name="cross_entropy"):
     def prepare(self) -> Tensor:
         inputs, options, V = self.inputs, self.options, self.work.V
         assert inputs.ids is not None
+        if not (options.kernels and kernels_can_assert(inputs.ids)):
+            check_range("target", inputs.ids, options.ignore_index, V)
         self.targets = self.launch.read_targets(
             inputs.ids, inputs.token_weight, options.ignore_index, V, acc_dtype(inputs.x.dtype)
         )
-        check_range("target", inputs.ids, self.targets.valid, options.ignore_index, V)
         self.labels, self.counted = self.targets.labels, self.targets.counted
         self.is_plain = inputs.class_weight is None and not (
             options.label_smoothing or options.z_loss

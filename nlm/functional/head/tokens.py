@@ -45,7 +45,9 @@ class Tokens(NamedTuple):
 EVERY_TOKEN = Tokens(None)
 
 
-def check_range(name: str, ids: Tensor, valid: Tensor, ignore_index: int, V: int) -> None:
+def check_range(name: str, ids: Tensor, ignore_index: int, V: int) -> None:
+    ids = ids.long()
+    valid = ((ids >= 0) & (ids < V)) | (ids == ignore_index)
     needs = f"needs ids from 0 to {V - 1}, or ignore_index ({ignore_index})"
     check_values(name, ids, valid, needs, IndexError)
 
@@ -53,9 +55,8 @@ def check_range(name: str, ids: Tensor, valid: Tensor, ignore_index: int, V: int
 def labels_of(name: str, ids: Tensor, ignore_index: int, V: int) -> Tensor:
     """The ids, contiguous and in int64, with -1 for those that are ignored."""
     ids = ids.long()
-    ignored = ids == ignore_index
-    check_range(name, ids, ((ids >= 0) & (ids < V)) | ignored, ignore_index, V)
-    return ids.masked_fill(ignored, -1).contiguous()
+    check_range(name, ids, ignore_index, V)
+    return ids.masked_fill(ids == ignore_index, -1).contiguous()
 
 
 def may_drop(work: Work, skip: bool) -> bool:
