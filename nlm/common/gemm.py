@@ -62,3 +62,11 @@ def _upcast_gemm(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
             for depth in spans(a.shape[1], SIDE):
                 total.addmm_(a[rows, depth].float(), b[depth, columns].float())
             piece.copy_(total)
+
+
+def thin_upcast_gemm(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    """x @ weight.T for a few rows of x. Whole rows of the weight are widened into one buffer."""
+    x, rows = x.to(out.dtype), max(3 * SIDE * SIDE // max(x.shape[1], 1), 1)
+    buffer = x.new_empty(min(rows, len(weight)), x.shape[1])
+    for piece, into in zip(weight.split(rows), out.split(rows, 1), strict=True):
+        torch.mm(x, buffer[: len(piece)].copy_(piece).T, out=into)

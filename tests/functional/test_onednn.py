@@ -107,3 +107,18 @@ def test_ties_that_16_bit_logits_cannot_settle_are_taken_again(fallback, vouched
     weight[1::2, 0], weight[1::2, 1] = 8, torch.randperm(2048) / 2**17
     found = F.linear_topk(x, weight, 1)
     assert vouched == [False] and weight[found.indices[0, 0], 1] == weight[:, 1].max()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens, tries", [(1, [True]), (5, [])])
+def test_decoding_without_16_bit_instructions(fallback, vouched, monkeypatch, dtype, tokens, tries):
+    """One token still takes the 16-bit GEMM. More widen the weight, here in two pieces."""
+    monkeypatch.setattr(onednn, "NATIVE_DTYPES", set())
+    monkeypatch.setattr("nlm.common.gemm._upcast_gemm", None)
+    (x, weight), bias, _ = far_from_zero(3)
+    x, weight, bias = x[:tokens].to(dtype), weight.to(dtype), bias.to(dtype)
+    exact = (x.double() @ weight.double().T + bias.double()).log_softmax(-1)
+    found, wanted = F.linear_topk(x, weight, 50, linear_bias=bias), exact.topk(50)
+    assert vouched == tries and torch.equal(found.indices.sort()[0], wanted.indices.sort()[0])
+    torch.testing.assert_close(found.logprobs.double(), wanted.values, rtol=0, atol=2e-3)
+    torch.testing.assert_close(exact.gather(1, found.indices), wanted.values, rtol=0, atol=2e-4)

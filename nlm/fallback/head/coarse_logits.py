@@ -18,12 +18,20 @@ MAX_EXACT = 256
 RESCORED_VALUES = 2**19  # of the weight, at a time
 
 
+def is_decoding(head: Head) -> bool:
+    """Whether a CPU has a few tokens to decode, and may take what memory it likes."""
+    free = head.exact_top is not None and head.no_budget and not head.batch_invariant
+    return free and head.x.is_cpu and len(head.x) <= MAX_TOKENS
+
+
 def suits(head: Head) -> bool:
-    if head.exact_top is None or head.batch_invariant or not head.no_budget:
+    if head.exact_top is None or not is_decoding(head) or head.x.itemsize != 2:
         return False
-    few = len(head.x) <= MAX_TOKENS and head.exact_top <= min(MAX_EXACT, len(head.weight) // 64)
+    few = head.exact_top <= min(MAX_EXACT, len(head.weight) // 64)
     large = head.weight.numel() >= MIN_WEIGHT and head.weight.is_contiguous()
-    return few and large and head.x.is_cpu and onednn.is_native(head.x.dtype)
+    # One token's GEMM only waits for memory, whatever instructions the processor has.
+    fast = onednn.is_native(head.x.dtype) or (len(head.x) == 1 and torch.backends.mkldnn.enabled)
+    return few and large and bool(fast)
 
 
 def fill(head: Head, out: Tensor) -> bool:

@@ -9,6 +9,7 @@ from nlm.fallback.head.logits import TILE, empty_acc, logits_into, lowest
 from nlm.kernels.head.operands import MAX_LOGIT_SCALE, Filters, Head, Randomness, RowStats
 
 FEW_TOKENS = 32  # fewer take wider subtiles, since each subtile costs a dozen small ops
+FEW_LOGITS = 2**20  # that are stored anyway, and then make one subtile
 
 
 def _draw_(mass: Tensor, uniform: Tensor) -> Tensor:
@@ -26,7 +27,8 @@ def _draw_(mass: Tensor, uniform: Tensor) -> Tensor:
 def lse_forward(head: Head, randomness: Randomness | None, out: Tensor | None) -> RowStats:
     N, V = len(head.x), len(head.weight)
     width = min(V, TILE * (1 if head.batch_invariant else max(1, FEW_TOKENS // N)))
-    width = V if coarse_logits.suits(head) else width
+    small = out is not None and N * V <= FEW_LOGITS and coarse_logits.is_decoding(head)
+    width = V if small or coarse_logits.suits(head) else width
     room = empty_acc(head.x, N * width)
     logit_scale = room.new_full((N, 1), min(head.logit_scale, MAX_LOGIT_SCALE))
     if randomness is not None and randomness.temperature is not None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nlm.common.gemm import SIDE, acc_dtype, gemm, spans
+from nlm.common.gemm import SIDE, acc_dtype, gemm, spans, thin_upcast_gemm
 from nlm.fallback.head import coarse_logits
 from nlm.kernels.head.operands import Head
 
@@ -23,7 +23,10 @@ def cap_(pre_cap: Tensor, bias: Tensor | None, softcap: float | None) -> Tensor:
 def logits_into(head: Head, out: Tensor) -> Tensor:
     if coarse_logits.suits(head) and coarse_logits.fill(head, out):
         return cap_(out, None, head.softcap)
-    gemm(head.x, head.weight.T, out, no_budget=head.no_budget)
+    if coarse_logits.is_decoding(head) and head.x.itemsize < out.itemsize:
+        thin_upcast_gemm(head.x, head.weight, out)
+    else:
+        gemm(head.x, head.weight.T, out, no_budget=head.no_budget)
     return cap_(out, head.bias, head.softcap)
 
 
