@@ -1,51 +1,113 @@
-"""Every private name of PyTorch that nlm uses, so that a new release has one place to break.
+"""Every private name of PyTorch that nlm uses, and what stands in if a release drops it.
 
-CI runs the code that needs them on the oldest release too.
+A lost name costs speed or fusion, with one warning, and never a call.
+tests/package/test_torch_private.py takes each away in turn.
 """
 
+import functools
+import inspect
+import operator
 import sys
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves as tree_leaves
-from torch.utils._pytree import tree_map_only as tree_map_only
 
-assert_async = torch._assert_async
-# The public decorator would import the compiler, and so Triton.
-disable_compiler = torch._disable_dynamo
-without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
-subclass_overrides_are_on = torch._C._is_torch_function_enabled
-without_subclass_dispatch = torch._C._DisableTorchDispatch
-make_wrapper_subclass = Tensor._make_wrapper_subclass
+SLOWER, UNFUSED = "some calls are slower", "converted models build their logits"
+lost: dict[str, str] = {}  # each name that this PyTorch lacks, and what that costs
+
+
+def _find(path: str, cost: str, stand_in: Any = None, owner: Any = torch) -> Any:
+    try:
+        return operator.attrgetter(path)(owner)
+    except AttributeError:
+        lost[path] = cost
+        return stand_in
+
+
+def _has(path: str, cost: str, owner: Any = torch) -> bool:
+    """For a name that is read again at each use, or from other objects of the owner's kind."""
+    _find(path, cost, owner=owner)
+    return path not in lost
+
+
+def _warn(names: dict[str, str]) -> None:
+    warnings.warn(
+        f"torch {torch.__version__} lacks {', '.join(names)}, so with this release of nlm "
+        f"{' and '.join(dict.fromkeys(names.values()))}. The results are still right.",
+        stacklevel=2,
+    )
+
+
+def _assert_by_indexing(condition: Tensor, message: str) -> None:
+    """A GPU asserts that an index is in range, though not with this message."""
+    condition.new_zeros(1).index_select(0, (~condition).long().view(1))
+
+
+assert_async = _find("_assert_async", "a GPU's assertions do not name a cause", _assert_by_indexing)
+# The public decorator imports the compiler, and so Triton.
+disable_compiler = _find("_disable_dynamo", "importing is slower", torch.compiler.disable)
+count_dispatch_modes = _find("_C._len_torch_dispatch_stack", SLOWER, lambda: 1)
+backward_retains_graph = _find(
+    "_C._autograd._get_current_graph_task_keep_graph", "backward holds more memory", lambda: True
+)
+_functorch_is_active = _find("_C._are_functorch_transforms_active", SLOWER)
+_SEES_FORWARD_AD = _has("autograd.forward_ad._current_level", SLOWER)
+_SEES_PROFILER = _has("autograd.profiler._is_profiler_enabled", SLOWER)
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and _has("ops.mkldnn._linear_pointwise", SLOWER)
+
+
+class _Untransformable(torch.autograd.Function):
+    """`torch.func` refuses a Function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor
 
 
 def transforming() -> bool:
     """Whether `torch.func` or forward-mode AD is at work. Fused ops have no rules for them."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if _functorch_is_active is not None and _SEES_FORWARD_AD:
+        return _functorch_is_active() or forward_ad._current_level >= 0
+    if torch.compiler.is_compiling():
+        return False
+    probe = torch.zeros((), device="cpu")
+    try:
+        _Untransformable.apply(probe)
+    except RuntimeError:
+        return True
+    return forward_ad.unpack_dual(probe).primal is not probe
 
 
-def is_batched(tensor: Tensor) -> bool:
-    """Whether `vmap` or `is_grads_batched` has hidden an axis of it."""
-    functorch = torch._C._functorch
-    return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+def profiling() -> bool:
+    return not _SEES_PROFILER or torch.autograd.profiler._is_profiler_enabled
 
 
-def count_dispatch_modes() -> int:
-    return torch._C._len_torch_dispatch_stack()
+def onednn_linear(a: Tensor, weight: Tensor) -> Tensor:
+    if not _HAS_ONEDNN:
+        return a @ weight.T
+    return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
+
+
+# What the launch tape needs. Without it every call counts as observed, and none is recorded.
+
+TorchDispatchMode = _find("utils._python_dispatch.TorchDispatchMode", SLOWER, object)
+_function_mode_is_on = _find("_C._is_torch_function_mode_enabled", SLOWER, lambda: True)
+_CAN_RECORD = _has("ops.aten.add.Tensor._op", SLOWER) and TorchDispatchMode is not object
 
 
 def is_observed() -> bool:
     """Whether anything would miss ops that are called past it: a mode, a tracer or a profiler."""
-    modes = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
-    return bool(modes) or profiling() or transforming() or torch._C._is_tracing()
+    modes = not _CAN_RECORD or count_dispatch_modes() or _function_mode_is_on()
+    return bool(modes) or profiling() or transforming() or torch.jit.is_tracing()
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):  # type: ignore[misc, valid-type]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or its first use would import the compiler
@@ -56,48 +118,47 @@ def binding_of(op: Any) -> Callable:
     return torch.empty if op is torch.ops.aten.empty.memory_format else op._op
 
 
-def matmul_settings() -> tuple:
-    """TF32 for cuBLAS and for cuDNN's RNNs, and float16 sums. The public properties are slow."""
-    precision = torch._C._get_fp32_precision_getter
-    half_sums = torch._C._get_cublas_allow_fp16_accumulation()
-    return precision("cuda", "matmul"), precision("cuda", "rnn"), half_sums
+# What deferred logits need. Unless `CAN_DEFER`, a head is a plain `linear`, and none is called.
 
-
-def add_flop_formulas(formulas: dict[Any, Callable]) -> None:
-    """To every `FlopCounterMode`, running or yet to be made.
-
-    Registering at import would import the counter's module, and so Triton.
-    """
-    if module := sys.modules.get("torch.utils.flop_counter"):
-        module.flop_registry.update(formulas)
-        for mode in _get_current_dispatch_mode_stack():
-            getattr(getattr(mode, "counter", None), "flop_registry", {}).update(formulas)
+tree_leaves = _find("utils._pytree.tree_leaves", UNFUSED)
+tree_map_only = _find("utils._pytree.tree_map_only", UNFUSED)
+without_subclass_overrides = _find("_C.DisableTorchFunctionSubclass", UNFUSED)
+subclass_overrides_are_on = _find("_C._is_torch_function_enabled", UNFUSED)
+without_subclass_dispatch = _find("_C._DisableTorchDispatch", UNFUSED)
+make_wrapper_subclass = _find("Tensor._make_wrapper_subclass", UNFUSED)
+_dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack", UNFUSED, list)
+_forward_ad_is_on = _find("_C._is_fwd_grad_enabled", UNFUSED)
+_is_excluded = _find("_C._dispatch_tls_is_dispatch_key_excluded", UNFUSED)
+_AUTOGRAD = _find("_C.DispatchKey.AutogradFunctionality", UNFUSED)
+_OpOverload = _find("_ops.OpOverload", UNFUSED)
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", UNFUSED)
+_has("utils._python_dispatch.TorchDispatchMode.is_infra_mode", UNFUSED)
+_has("ops.aten.add.Tensor._schema.is_mutable", UNFUSED)
+_has("autograd.Function._backward_cls._forward_cls", UNFUSED)
+_has("Tensor._version", UNFUSED)
+_has("nn.Module._compiled_call_impl", UNFUSED)
+for _hooks in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"):
+    _has(_hooks, UNFUSED, owner=nn.Module())
+CAN_DEFER = UNFUSED not in lost.values()
 
 
 def in_function_forward() -> bool:
     """Whether an `autograd.Function`'s forward is running, which switches forward-mode AD off."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_forward_ad_is_on() or torch.is_inference_mode_enabled())
 
 
 def is_redispatched(function: Any) -> bool:
     """Whether this call comes from a dispatch mode, which is below autograd already."""
-    autograd = torch._C.DispatchKey.AutogradFunctionality
-    is_op = isinstance(function, torch._ops.OpOverload)
-    return is_op and torch._C._dispatch_tls_is_dispatch_key_excluded(autograd)
-
-
-def is_exporting() -> bool:
-    """Older compilers take `torch.compiler.is_exporting()` to be true in `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
+    return isinstance(function, _OpOverload) and _is_excluded(_AUTOGRAD)
 
 
 def is_recording() -> bool:
     """Whether a tracer's dispatch mode is on, such as that of `make_fx` or of fake tensors."""
-    return any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+    return any(mode.is_infra_mode() for mode in _dispatch_modes())
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _saved_tensor_hooks(True) is not None
 
 
 def writes(op: Any) -> bool:
@@ -109,40 +170,14 @@ def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-def runs_while_tracing(function: Callable) -> Callable:
-    """`torch.compiler.assume_constant_result`, without importing the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def is_under_fsdp(module: nn.Module) -> bool:
-    return getattr(module, "_is_fsdp_managed_module", False)
-
-
-def profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
-
-
-def backward_retains_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
 def version_of(tensor: Tensor) -> int:
     """It grows at every change in place."""
     return tensor._version
 
 
-def onednn_linear(a: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
-
-
-def weight_names(layers: nn.RNNBase) -> list[str]:
-    return layers._flat_weights_names
-
-
 def call_override(module: nn.Module) -> Callable | None:
     """What calling `module` runs in place of its hooks and forward. `module.compile` sets one."""
-    return module._compiled_call_impl
+    return getattr(module, "_compiled_call_impl", None)
 
 
 def input_hooks(module: nn.Module) -> list[Callable]:
@@ -161,3 +196,39 @@ def replace_forward_hooks(
     """The compiler can trace this, and not `register_forward_hook`."""
     module._forward_pre_hooks = OrderedDict({} if before is None else {0: before})
     module._forward_hooks = OrderedDict({} if after is None else {0: after})
+
+
+def add_flop_formulas(formulas: dict[Any, Callable]) -> None:
+    """To every `FlopCounterMode`, running or yet to be made.
+
+    Registering at import would import the counter's module, and so Triton.
+    """
+    counters = [getattr(mode, "counter", None) for mode in _dispatch_modes()]
+    for holder in (sys.modules.get("torch.utils.flop_counter"), *counters):
+        getattr(holder, "flop_registry", {}).update(formulas)
+
+
+FSDP_MARK = "_is_fsdp_managed_module"
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    """If FSDP no longer marks its modules, any module of a distributed job may be one."""
+    if getattr(module, FSDP_MARK, False):
+        return True
+    if torch.compiler.is_compiling() or "torch.distributed.fsdp" not in sys.modules:
+        return False
+    return dist.is_initialized() and _fsdp_mark_is_lost()
+
+
+@functools.cache
+def _fsdp_mark_is_lost() -> bool:
+    from torch.distributed.fsdp import fully_shard
+
+    if is_lost := FSDP_MARK not in inspect.unwrap(fully_shard).__code__.co_names:
+        lost[FSDP_MARK] = "a deferred head copies its weight in distributed jobs"
+        _warn({FSDP_MARK: lost[FSDP_MARK]})
+    return is_lost
+
+
+if lost:
+    _warn(lost)

@@ -15,8 +15,12 @@ from nlm.functional.checks import FLOATS, PLAIN
 from nlm.functional.exporting import is_exporting
 from nlm.functional.wiring import autocast_dtype
 
+NOT_IN_THIS_TORCH = "this release of torch lacks a name that deferring them needs"
+
 
 def _why_not(x: Any, parameters: list[Tensor]) -> str | None:
+    if not torch_private.CAN_DEFER:
+        return NOT_IN_THIS_TORCH
     if torch.compiler.is_compiling():
         return "its head is under torch.compile, which cannot defer them"
     if torch_private.transforming() or torch_private.is_recording():
@@ -51,7 +55,8 @@ def deferred_linear(
         if model_call is not None:
             model_call.used = True
         # The recorder of a compiled Hugging Face model calls its head with no rows.
-        if (training if model_call is None else model_call.reports) and x.numel():
+        reports = (training if model_call is None else model_call.reports) and x.numel()
+        if reports and (torch_private.CAN_DEFER or settings.strict):  # or the import has warned
             settings.report(cause)
         return linear(x, *parameters)
     dtype = _dtype_of(x, parameters)

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from nlm import torch_private
-
 
 class LogitsBuiltWarning(UserWarning):
     """A training step has built the logits that nlm had deferred.
@@ -36,15 +34,15 @@ class Settings:
         """Warn once for each cause, or with `strict` raise."""
         text = f"nlm did not fuse this {what}, and the logits were built: {cause}"
         if torch.compiler.is_compiling():
-            _tell(text, self.strict)
+            import nlm.functional.while_tracing as while_tracing
+
+            while_tracing.call(_tell, text, self.strict)
         elif (self.strict and may_raise) or cause not in self.warned:
             _tell(text, self.strict and may_raise)
             self.warned.add(cause)
 
 
-@torch_private.runs_while_tracing
 def _tell(text: str, strict: bool) -> None:
-    """torch 2.11's compiler passes it only constants."""
     if strict:
         raise RuntimeError(text)
     frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)

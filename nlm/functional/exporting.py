@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
-from nlm import torch_private
-
 REVERT = "nlm.revert(model) gives back plain PyTorch, where that has an equal"
 
 
 def is_exporting() -> bool:
     """Whether `torch.export`, `jit.trace` or ONNX export is at work. Theirs run without nlm."""
-    return torch_private.is_exporting() or torch.jit.is_tracing()
+    if torch.compiler.is_dynamo_compiling():
+        import nlm.functional.while_tracing as while_tracing
+
+        return while_tracing.is_exporting()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def _in_onnx_export() -> bool:

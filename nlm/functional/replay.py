@@ -40,6 +40,11 @@ def _describe(values: Any, signature: list, tensors: list[Tensor]) -> bool:
     return True
 
 
+def _matmul_settings() -> tuple:
+    matmul, rnn = torch.backends.cuda.matmul, torch.backends.cudnn.rnn
+    return matmul.fp32_precision, rnn.fp32_precision, matmul.allow_fp16_accumulation
+
+
 def _with_tensors(value: Any, tensors: Any) -> Any:
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))([_with_tensors(v, tensors) for v in value])
@@ -79,7 +84,7 @@ def replayed(function: F, settings: Callable[[], Any] | None = None) -> F:
         device = "cuda" if on_gpu else "cpu"
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         key = (
-            *signature, backends.setting(), autocast, torch_private.matmul_settings(),
+            *signature, backends.setting(), autocast, _matmul_settings(),
             on_gpu and torch.cuda.current_device(), settings and settings(),
         )  # fmt: skip
         entry = tape.tapes.get(key, 0)

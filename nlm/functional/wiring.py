@@ -128,12 +128,21 @@ def save_for_backward(ctx: Any, kernels: bool, *tensors: Tensor | None) -> None:
     ctx.save_for_backward(made_by, *tensors)
 
 
+def _is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` or `is_grads_batched` has hidden an axis of it, and with that its memory."""
+    try:
+        tensor.untyped_storage()
+    except NotImplementedError:
+        return True
+    return False
+
+
 def saved_tensors(ctx: Any, op: str, way_out: str, *upstream: Tensor) -> list[Any]:
     """Call first in a backward. It refuses what would otherwise give wrong gradients, and sets
     `ctx.kernels` to the backend that made the tensors."""
     if torch.is_grad_enabled():  # `once_differentiable` would let a gradient penalty pass
         raise RuntimeError(f"{op} does not support double backward (create_graph=True); {way_out}")
-    if not torch.compiler.is_compiling() and any(map(torch_private.is_batched, upstream)):
+    if not torch.compiler.is_compiling() and any(map(_is_batched, upstream)):
         raise RuntimeError(f"{op} does not support batched gradients (vectorize=True); {way_out}")
     made_by, *tensors = ctx.saved_tensors
     if made_by is not None and not traced():

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from nlm import torch_private
 from nlm.functional.checks import ArgumentError, check_flag
 from nlm.functional.exporting import NotScriptable, is_exporting, would_fix
 from nlm.functional.recurrent import plain_cpu
@@ -118,7 +117,7 @@ class Recurrent(NotScriptable, nn.RNNBase):
             if torch.jit.is_tracing():
                 warnings.warn(ONE_LENGTH, torch.jit.TracerWarning, stacklevel=2)
         elif plain and not torch.compiler.is_compiling():
-            weights = [getattr(self, name) for name in torch_private.weight_names(self)]
+            weights = [weight for direction in self.all_weights for weight in direction]
             if results := plain_cpu.layers(self, input, hx, weights):
                 return results
         stack = self._stack()
