@@ -1,5 +1,6 @@
 """One call of a head: its operands, as they were when it was called."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from nlm import torch_private
 from nlm.common.gemm import acc_dtype
 from nlm.deferred.recipe import Recipe
 from nlm.deferred.settings import ModelCall, Settings
-from nlm.functional.wiring import wants_gradient, without_autocast
+from nlm.functional.wiring import is_capturing, wants_gradient, without_autocast
 
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 FREED = (
@@ -48,6 +49,16 @@ def _leaf(tensor: Tensor, copy: bool) -> Tensor:
     return own.requires_grad_(wants_gradient(tensor))
 
 
+def _checksums(parameters: list[Tensor]) -> list[Tensor]:
+    """Fused optimisers and `.data` change weights, and not their versions.
+
+    These are the sums of each row's bits, and the first column. The sums wrap round, and would
+    miss a change of every sign or exponent.
+    """
+    parts = [each.detach().view(BITS[each.itemsize]) for each in parameters]
+    return [torch.stack([part.sum(-1, dtype=part.dtype), part[..., 0]]) for part in parts]
+
+
 class HeadCall:
     """The fused ops run on a private graph, whose leaves are `x` and `parameters`."""
 
@@ -67,12 +78,16 @@ class HeadCall:
         self.dtype, self.settings, self.model_call = dtype, settings, model_call
         self.reports = training if model_call is None else model_call.reports
         # If dW needs x, PyTorch too refuses a change to it, and a copy would be a second one.
-        copies_x = not wants_gradient(parameters[0])
+        # A CUDA graph's input, though, is overwritten before every replay.
+        captured = is_capturing(x.device)
+        copies_x = captured or not wants_gradient(parameters[0])
+        self.replay_flag = x.new_ones((), dtype=torch.bool) if captured else None
+        self.replays = 0
         self.x = _leaf(x.reshape(-1, x.shape[-1]), copies_x)
         self.parameters = [_leaf(each, copies) for each in parameters]  # W, and any b
         self.N, self.V = len(self.x), len(parameters[0])
         self.versions, self.backward_passes = self._versions(), HeadCall.backward_passes
-        self.checksums = None if copies or x.is_meta else self._checksums()
+        self.checksums = None if copies or x.is_meta else _checksums(self.parameters)
         self.kept: list[Tensor] | None = None  # copies of the parameters
         self.kept_logits: Tensor | None = None
         self.passes: list[Any] = []  # of `fused.py`
@@ -82,40 +97,57 @@ class HeadCall:
         tensors = (self.x, *self.parameters)
         return [None if each.is_inference() else torch_private.version_of(each) for each in tensors]
 
-    def _checksums(self) -> list[Tensor]:
-        """Fused optimisers and `.data` change weights, and not their versions.
+    def is_replayed(self) -> bool:
+        """Whether the call is part of a CUDA graph, whose replays change its operands unseen."""
+        return self.replay_flag is not None and not is_capturing(self.x.device)
 
-        These are the sums of each row's bits, and the first column. The sums wrap round, and would
-        miss a change of every sign or exponent.
-        """
-        parts = [each.detach().view(BITS[each.itemsize]) for each in self.parameters]
-        return [torch.stack([part.sum(-1, dtype=part.dtype), part[..., 0]]) for part in parts]
+    def latest_replay(self) -> int:
+        """A number that grows if there has been a replay, since each sets the flag."""
+        if self.replay_flag is not None and self.replay_flag.item():
+            with torch.inference_mode():  # the capture may have been
+                self.replay_flag.zero_()
+            self.replays += 1
+        return self.replays
 
-    def why_stale(self, may_wait: bool = True) -> str | None:
-        """Comparing checksums waits for a GPU, so a loss does that only if it has a reason."""
-        versions = self._versions()
-        if versions[0] != self.versions[0]:
+    def _why_lost(self, parameters: list[Tensor]) -> str | None:
+        if self._versions()[0] != self.versions[0]:
             return "the logits were not built, and the head's input has changed"
-        if any(each.untyped_storage().nbytes() == 0 for each in self.parameters):
-            return FREED
-        is_open = self.model_call is not None and self.model_call.open
-        trusted = is_open or not (may_wait or self.x.is_cpu)
-        quiet = versions == self.versions and self.backward_passes == HeadCall.backward_passes
-        if self.checksums is None or (trusted and quiet):
-            return None
-        return None if all(map(torch.equal, self._checksums(), self.checksums)) else CHANGED
+        return FREED if any(each.untyped_storage().nbytes() == 0 for each in parameters) else None
 
-    def check(self) -> None:
-        if cause := self.why_stale(may_wait=False):
+    def check(self, parameters: list[Tensor] | None = None, may_wait: bool = False) -> None:
+        """Raise `StaleError` unless the parameters, or these copies, are as they were.
+
+        Comparing checksums waits for a GPU, so a loss does that only if it has a reason.
+        """
+        if cause := self._why_lost(parameters or self.parameters):
             raise StaleError(cause)
+        capturing = is_capturing(self.x.device)
+        is_open = self.model_call is not None and self.model_call.open
+        trusted = is_open or capturing or not (may_wait or self.x.is_cpu or self.is_replayed())
+        quiet = self._versions() == self.versions
+        quiet &= self.backward_passes == HeadCall.backward_passes
+        if self.checksums is None or (trusted and quiet):
+            return
+        if capturing and parameters is None and self.kept is not None:
+            raise StaleError(CHANGED)  # they may have, and the copy is sure to serve
+        for now, then in zip(
+            _checksums(parameters or self.parameters), self.checksums, strict=True
+        ):
+            if capturing:
+                torch_private.assert_async((now == then).all(), CHANGED)
+            elif not torch.equal(now, then):
+                raise StaleError(CHANGED)
 
     def keep(self) -> None:
         """Let the logits be built after an optimiser's step."""
         safe = self.checksums is None or self.kept is not None or self.kept_logits is not None
-        if safe or self.why_stale(may_wait=False):
+        if safe or self.is_replayed() or self._why_lost(self.parameters):
             return
-        with torch.inference_mode(False), torch.no_grad():
-            if are_few(*self.x.shape):
+        capturing = is_capturing(self.x.device)  # where a check that fails is fatal
+        with torch.inference_mode(False), torch.no_grad(), contextlib.suppress(StaleError):
+            if not capturing:
+                self.check()
+            if are_few(*self.x.shape) and not capturing:
                 self.kept_logits = self._logits(None)
             else:
                 self.kept = [each.clone() for each in self.parameters]
@@ -123,12 +155,10 @@ class HeadCall:
     def _logits(self, rows: Tensor | None) -> Tensor:
         if self.kept_logits is not None:
             return self.kept_logits.clone() if rows is None else self.kept_logits[rows]
-        cause = self.why_stale()
-        if cause is not None and (self.kept is None or cause not in (FREED, CHANGED)):
-            raise StaleError(cause)
+        parameters = self.kept or self.parameters
+        self.check(parameters, may_wait=True)
         x = self.x if rows is None else self.x[rows]
-        operands = (each.to(self.dtype) for each in (x, *(self.kept or self.parameters)))
-        return without_autocast(x, linear, *operands)
+        return without_autocast(x, linear, *(each.to(self.dtype) for each in (x, *parameters)))
 
     def build(self, recipe: Recipe, rows: Tensor | None) -> Tensor:
         """The values of these rows, or of all. Call it with gradients off."""

@@ -19,6 +19,7 @@ from nlm.deferred.storage import Layout, Rows
 from nlm.functional.checks import PLAIN
 from nlm.functional.head.cross_entropy import cross_entropy_and_rows, linear_cross_entropy
 from nlm.functional.head.logprobs import LogProbs, linear_logprobs
+from nlm.functional.wiring import is_capturing
 
 NO_ID = -(2**62)  # an ignore_index that no caller means
 MAX_IDS = 256  # for each row; a wider gather is no longer sparse
@@ -60,6 +61,8 @@ def _run(op: Callable, rows: Rows, ids: Tensor, **options: Any) -> Any:
 
 def _note(rows: Rows, counted: Tensor | None, logsumexp: Tensor, argmax: Tensor) -> None:
     call, table, recipe = rows.logits
+    if call.is_replayed():  # the next replay would not renew it
+        return
     source, index = (table, rows.layout), rows.numbers().flatten()
     call.passes.append(Pass(recipe, index, source, counted, logsumexp, argmax))
 
@@ -105,8 +108,7 @@ def _known(field: str, rows: Rows) -> Tensor:
         missing = missing & (at < 0)
     if any(_covers_all(done, call.N) for done in passes):
         return values
-    capturing = call.x.is_cuda and torch.cuda.is_current_stream_capturing()
-    if capturing or call.x.is_meta or missing.any():
+    if is_capturing(call.x.device) or call.x.is_meta or missing.any():
         values = torch.where(missing, getattr(score(rows, zeros, missing), field), values)
     return values
 

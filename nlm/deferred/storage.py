@@ -124,8 +124,24 @@ class Storage:
         self.values: Tensor | None = None
         self.pieces: dict[Layout, Tensor] = {}  # views that were built by themselves
         self.has_views = False
+        self.replay: int | None = None  # after which `values` were built, outside the CUDA graph
+
+    def _after_replay(self, logits: Logits, why: str | None) -> Tensor:
+        """Like a graph's own memory, they hold what is written to them until the next replay."""
+        replay = logits.call.latest_replay()
+        if self.values is None or self.replay != replay:
+            if why is not None:
+                logits.call.report(why)
+            with torch.inference_mode(False), torch.no_grad():
+                self.values = None
+                self.values, self.replay = logits.build().contiguous(), replay
+        return self.values
 
     def build(self, why: str | None, writes: bool) -> Tensor:
+        if isinstance(self.content, Logits) and (self.values is None or self.replay is not None):
+            if self.content.call.is_replayed():
+                return self._after_replay(self.content, why)
+            self.values = self.replay = None  # another graph reads them, and has to build them
         if self.values is None:
             assert self.content is not None
             if why is not None:
@@ -164,10 +180,14 @@ def meta_of(z: Tensor) -> Tensor:
     return layout.view_of(torch.empty(layout.offset + reach + 1, dtype=z.dtype, device="meta"))
 
 
-def rows_of(z: Any) -> Rows | None:
-    """Built logits are used as they are, except where checkpointing has to repeat its forward."""
+def rows_of(z: Any, replayed: bool = False) -> Rows | None:
+    """Built logits are used as they are, except where checkpointing has to repeat its forward.
+
+    Anything deferred that was made from a CUDA graph's logits would follow its later replays.
+    So those have rows only for a caller that asks for the `replayed` too.
+    """
     logits = z.held.content if isinstance(z, Wrapper) else None
-    if not isinstance(logits, Logits):
+    if not isinstance(logits, Logits) or (logits.call.is_replayed() and not replayed):
         return None
     if z.held.values is not None and not torch_private.has_saved_tensor_hooks():
         return None

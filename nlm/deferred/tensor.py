@@ -49,7 +49,7 @@ class Deferred(Wrapper):
 
     @classmethod
     @torch_private.disable_compiler
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         with torch_private.without_subclass_overrides():
@@ -132,7 +132,7 @@ def _split(name: str, function: Callable, z: Wrapper, args: tuple, kwargs: dict)
 
 def run_fused(z: Wrapper, function: Callable[..., Any], differentiable: bool = True) -> Any:
     """`function` of z's rows, on the private graph. None if there is no fused form."""
-    rows = rows_of(z)
+    rows = rows_of(z, replayed=not differentiable)
     if rows is None or torch_private.transforming():
         return None
     # Checkpointing must not see the private graph, which it could not record again.

@@ -120,12 +120,19 @@ def test_a_loss_its_z_loss_and_its_accuracy_share_one_pass(monkeypatch, z_loss, 
 
     monkeypatch.setattr(fused, "SMALL", small)
     given = operands()
-    if not small:
-        step(loss, *given)  # from which the head learns what is read
+    first = step(loss, *given)  # from which a large head learns what is read
     with counting_passes() as rows:
-        found = step(loss, *given)
+        second = step(loss, *given)
     assert sum(rows) == B * T
-    assert_close(found, step(loss, *given, nn.Linear.forward))
+    assert_close((first, second), (step(loss, *given, nn.Linear.forward),) * 2)
+
+
+@pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="a large loss takes its route from the step before"
+)
+def test_the_first_step_has_the_bits_of_the_second():
+    given = operands()
+    assert_close(step(LOSSES["z-loss"], *given), step(LOSSES["z-loss"], *given), rtol=0, atol=0)
 
 
 def test_accuracy_after_the_optimisers_step_is_that_of_the_loss():

@@ -12,6 +12,7 @@ from torch import Tensor
 from nlm import torch_private
 from nlm.functional.checks import check_values
 from nlm.functional.head.memory import Work
+from nlm.functional.wiring import is_capturing
 from nlm.kernels.head.operands import Rows, aligned
 
 # The N * D * V from which an accelerator waits for the count. It is a model, not measured: an
@@ -66,16 +67,12 @@ def may_drop(work: Work, skip: bool) -> bool:
     return work.device.type == "cpu" or work.N * work.D * work.V >= MIN_WORK_FOR_SYNC
 
 
-def _capturing(work: Work) -> bool:
-    return work.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def select(counted: Tensor, work: Work, skip: bool) -> Tokens:
-    """The `counted` tokens. This is the library's one wait for the device.
+    """The `counted` tokens. Counting them waits for the device.
 
     A few others may stay: one so that the list is never empty, and up to seven for cuBLAS.
     """
-    if not may_drop(work, skip) or _capturing(work):
+    if not may_drop(work, skip) or is_capturing(work.device):
         return EVERY_TOKEN
     order = (~counted).to(torch.uint8).argsort(stable=True)
     count = aligned(max(int(counted.sum()), 1), 8 if work.on_gpu else 1)
@@ -93,7 +90,7 @@ def restore(saved: Tensor, work: Work, skip: bool) -> Tokens:
     if len(saved) == work.N > 0:  # padded, so it has to be counted again
         if not may_drop(work, skip):
             return EVERY_TOKEN
-        if _capturing(work):
+        if is_capturing(work.device):
             torch_private.assert_async(
                 saved[0] < 0, "capture forward too, or pass skip_ignored=False"
             )

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nlm.functional.recurrent import passes
+from nlm.functional.wiring import is_capturing
 from nlm.kernels.recurrent import time_loop
 from nlm.kernels.recurrent.operands import Layer, SequenceInfo, Weights, from_flat
 from nlm.kernels.recurrent.strategies import MULTI_SM, PER_STEP, strategy_of
@@ -73,7 +74,7 @@ def _allows_multi_sm(layer: Layer, backend: str, call: Call, tile: Tile) -> bool
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in layer.flat())
     kernel = (device, time_loop.shape_of(layer)._replace(B=0), dtypes, call, tile)
     # The check waits for the device, which a graph cannot.
-    if kernel not in _passed and not (layer.x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if kernel not in _passed and not is_capturing(layer.x.device):
         with unheard():
             fault = _fault_of(layer, call, tile)
         if fault:
