@@ -16,8 +16,8 @@ from nlm.kernels.head.logits import (
     tiles_per_program,
     times_slope,
 )
-from nlm.kernels.head.operands import DLogits, Head, StoredLogits
-from nlm.kernels.head.tiling import launch_tiles, tile_for
+from nlm.kernels.head.operands import CUBLAS, DLogits, Head, StoredLogits
+from nlm.kernels.head.tiling import cublas_slices, launch_tiles, padded, tile_for
 from nlm.kernels.runtime.launch import count_tiles, launch
 
 SHARED = tl.constexpr(operands.ROW_ALIGNMENT)  # classes that have one base
@@ -131,7 +131,11 @@ def _numbers(head: Head, dlogits: DLogits) -> tuple[Tensor | None, ...]:
 
 def dlogits_recompute(head: Head, dlogits: DLogits, out: Tensor) -> None:
     """Fill `out` with the formula of `DLogits`. `scatter_ids` then sets the entries at its ids."""
-    launch_tiles(nlm_dlogits_recompute, head, tile_for(head), out, *_numbers(head, dlogits))
+    tile, parts = tile_for(head), [(head, out)]
+    if head.route == CUBLAS:
+        parts = [(head.vocab_slice(each), padded(out, each)) for each in cublas_slices(head)]
+    for part, into in parts:
+        launch_tiles(nlm_dlogits_recompute, part, tile, into, *_numbers(part, dlogits))
 
 
 def dlogits_from_stored(head: Head, stored: StoredLogits, dlogits: DLogits, out: Tensor) -> None:

@@ -2,6 +2,8 @@
 
 The logits never reach memory. What does is their exponentials, in a form that is already the
 gradient of the loss up to one factor for each token, so backward is two plain matmuls.
+
+On the loss's cuBLAS route the same kernel does no matmul, and reads a block of float32 logits.
 """
 
 import torch
@@ -22,9 +24,10 @@ from nlm.kernels.head.logits import (
     tiles_per_program,
     times_slope,
 )
-from nlm.kernels.head.operands import Epilogue, Head, Partials
-from nlm.kernels.head.tiling import launch_tiles, tile_for
+from nlm.kernels.head.operands import CUBLAS, Epilogue, Head, Partials
+from nlm.kernels.head.tiling import cublas_slices, launch_tiles, padded, tile_for
 from nlm.kernels.runtime.launch import count_tiles
+from nlm.kernels.runtime.tiles import Tile
 
 HEADROOM = tl.constexpr(operands.HEADROOM)
 
@@ -38,7 +41,7 @@ def _first(hits: tl.tensor) -> tl.tensor:
     return tl.min(start + tl.arange(0, 8)[None, :], 1)
 
 
-@triton.jit(do_not_specialize=["N", "offset"])
+@triton.jit(do_not_specialize=["N", "offset", "stride_partials"])
 def nlm_exponentials(
     x: tl.tensor, w: tl.tensor, bias: tl.tensor, out: tl.tensor,
     N: tl.tensor, V: tl.tensor, width: tl.tensor, offset: tl.tensor,
@@ -46,7 +49,8 @@ def nlm_exponentials(
     stride_bias: tl.tensor, stride_out: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor,
     target: tl.tensor, target_shift: tl.tensor, smoothing_weight: tl.tensor, shifts: tl.tensor,
     sums: tl.tensor, maxima: tl.tensor, argmaxes: tl.tensor, moments: tl.tensor,
-    weighted: tl.tensor, D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
+    weighted: tl.tensor, stride_partials: tl.tensor,
+    D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_D: tl.constexpr, NUM_SUBTILES: tl.constexpr, PRECISION: tl.constexpr,
     TMA_LOADS: tl.constexpr, TMA_STORES: tl.constexpr, ALIGN: tl.constexpr,
     PERSISTENT: tl.constexpr, FAST_TANH: tl.constexpr, LOG: tl.constexpr, EVEN_V: tl.constexpr,
@@ -98,7 +102,7 @@ def nlm_exponentials(
                 logit = tl.where(own, -float("inf"), logit)
             row_max = tl.maximum(row_max, tl.max(logit, 1))
             logits += (logit,)
-        index = n * vocab_blocks + vocab_block
+        index = n * stride_partials + vocab_block
         if smoothing_weight is not None:
             tl.store(weighted + index, mean, n < N)
         if maxima is not None:
@@ -162,11 +166,34 @@ def exponentials(
         )
     if epilogue.smoothing_weight is not None:
         partials = partials._replace(weighted=partial())
+    shift = None if epilogue.store_logits else target_logit
+    if head.route != CUBLAS:
+        _launch(head, tile, target, shift, out, epilogue, partials)
+        return partials
+    for columns in cublas_slices(head):
+        own = epilogue
+        if epilogue.smoothing_weight is not None:
+            own = epilogue._replace(smoothing_weight=epilogue.smoothing_weight[columns])
+        _launch(
+            head.vocab_slice(columns), tile, target, shift,
+            None if out is None else padded(out, columns), own, partials.vocab_slice(columns),
+        )  # fmt: skip
+    return partials
+
+
+def _launch(
+    head: Head,
+    tile: Tile,
+    target: Tensor | None,
+    shift: Tensor | None,
+    out: Tensor | None,
+    epilogue: Epilogue,
+    partials: Partials,
+) -> None:
     launch_tiles(
-        nlm_exponentials, head, tile, out, target, None if epilogue.store_logits else target_logit,
-        epilogue.smoothing_weight, partials.shifts, partials.sums, partials.maxima,
-        partials.argmaxes, partials.moments, partials.weighted, LOG=epilogue.store_logits,
+        nlm_exponentials, head, tile, out, target, shift, epilogue.smoothing_weight,
+        partials.shifts, partials.sums, partials.maxima, partials.argmaxes, partials.moments,
+        partials.weighted, partials.sums.stride(0), LOG=epilogue.store_logits,
         # Without a cap, Triton 3.9 spends more on keeping the target's mask than the edge's costs.
         EVEN_V=head.softcap is not None and len(head.weight) % tile.block_n == 0,
     )  # fmt: skip
-    return partials

@@ -12,6 +12,7 @@ from nlm.kernels.head.scale_rows import scale_rows
 from nlm.kernels.head.softmax_gradient import softmax_gradient, upstream_totals
 from nlm.kernels.head.statistics import statistics
 from nlm.kernels.head.targets import target_logits
+from nlm.kernels.head.tiling import loss_route as loss_route
 from nlm.kernels.head.topk import topk
 
 __all__ = [

@@ -59,9 +59,16 @@ def matmul_tile(
     TMA: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> tl.tensor:
-    """The tile of X Wᵀ whose corner is (n0, v0), in float32. It is zero past either edge."""
+    """The tile of X Wᵀ whose corner is (n0, v0), in float32. It is zero past either edge.
+
+    Without `w`, cuBLAS has done the matmul, and `x` is its result in rows that are padded.
+    """
     total = tl.zeros((BLOCK_N, BLOCK_V), tl.float32)
-    if TMA:
+    if w is None:
+        n, v = indices(n0, BLOCK_N)[:, None], v0 + tl.arange(0, BLOCK_V)[None, :]
+        # Masking by the padded width, which is aligned, keeps the loads 16 bytes wide.
+        total = tl.where(v < V, tl.load(x + n * stride_xn + v, (n < N) & (v < stride_xn), 0.0), 0.0)
+    elif TMA:
         for d in range(0, D, BLOCK_D):
             total = tl.dot(x.load([n0, d]), w.load([v0, d]).T, total, input_precision=PRECISION)
     else:

@@ -17,6 +17,11 @@ MIN_LOG = -800.0
 # A sampling temperature near 0 would otherwise make the logit scale infinite, and 0 times that NaN.
 MAX_LOGIT_SCALE = 1e30
 
+# The loss's two routes. Its logits come from the kernel's own GEMM, or cuBLAS writes them in
+# float32, for CUBLAS_CLASSES at a time, and the kernel reads them back for its epilogue.
+FUSED, CUBLAS = "fused", "cuBLAS"
+CUBLAS_CLASSES = 8192
+
 Rows = slice | Tensor  # a span of tokens, or their indices
 
 
@@ -34,8 +39,9 @@ class Head(NamedTuple):
     softcap: float | None
     offset: int = 0  # the token id of the weight's first row
     batch_invariant: bool = False  # take the same tile, and so give a token the same bits, at any N
-    no_budget: bool = False  # no budget was set, so the fallback may spend memory on speed
+    budget: int | None = None  # with none, the fallback may spend memory on speed
     exact_top: int | None = None  # if only a row's highest few logits need float32's accuracy
+    route: str | None = None  # the loss's on the kernels; any other op is always fused
 
     @property
     def logit_scale(self) -> float:
@@ -72,6 +78,10 @@ class Partials(NamedTuple):
     argmaxes: Tensor | None = None  # the first token id that has it
     moments: Tensor | None = None  # Σ E * (logit - max)
     weighted: Tensor | None = None  # Σ smoothing_weight * logit
+
+    def vocab_slice(self, columns: slice) -> "Partials":
+        tiles = slice(columns.start // self.width, -(-columns.stop // self.width))
+        return Partials._make(each[:, tiles] if isinstance(each, Tensor) else each for each in self)
 
 
 class Targets(NamedTuple):

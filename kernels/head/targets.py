@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import indices, matmul_accumulate, rows_at
 from nlm.kernels.head.logits import cap, load_bias
-from nlm.kernels.head.operands import Head
+from nlm.kernels.head.operands import CUBLAS, Head
 from nlm.kernels.head.tiling import takes_fast_tanh
 from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
 
@@ -27,18 +27,28 @@ def nlm_target_logits(
 
     The dot products are the diagonal of a small matmul, so that they are rounded as the large
     matmul rounds the other classes. TF32 truncates, and that bias must be common to cancel.
+    How cuBLAS rounds is not ours to match, so on its route PRECISION is None, for float32 sums.
     """
     entry = indices(tl.program_id(0).to(tl.int64) * BLOCK, BLOCK)
     n = entry // K
     v = tl.load(target + entry, n < N, -1) - offset
     here = (v >= 0) & (v < V)
-    square = matmul_accumulate(
-        tl.zeros((BLOCK, BLOCK), tl.float32), rows_at(x, n, stride_xn, ALIGN), here, stride_xd,
-        rows_at(w, v, stride_wv, ALIGN), here, stride_wd, D, 64, x.dtype.element_ty, PRECISION,
-    )  # fmt: skip
-    lane = tl.arange(0, BLOCK)
-    diagonal = tl.sum(tl.where(lane[:, None] == lane[None, :], square, 0.0), 1)
-    logit = cap(diagonal + load_bias(bias, stride_bias, v, here), softcap, FAST_TANH)
+    x_rows, w_rows = rows_at(x, n, stride_xn, ALIGN), rows_at(w, v, stride_wv, ALIGN)
+    if PRECISION is None:
+        terms = tl.zeros((BLOCK, 64), tl.float32)
+        for start in range(0, D, 64):
+            d = indices(start, 64)[None, :]
+            inside = here[:, None] & (d < D)
+            features = tl.load(x_rows[:, None] + d * stride_xd, inside, 0.0).to(tl.float32)
+            terms += features * tl.load(w_rows[:, None] + d * stride_wd, inside, 0.0).to(tl.float32)
+    else:
+        square = matmul_accumulate(
+            tl.zeros((BLOCK, BLOCK), tl.float32), x_rows, here, stride_xd, w_rows, here, stride_wd,
+            D, 64, x.dtype.element_ty, PRECISION,
+        )  # fmt: skip
+        lane = tl.arange(0, BLOCK)
+        terms = tl.where(lane[:, None] == lane[None, :], square, 0.0)
+    logit = cap(tl.sum(terms, 1) + load_bias(bias, stride_bias, v, here), softcap, FAST_TANH)
     tl.store(out + entry, tl.where(here, logit, 0.0), n < N)
 
 
@@ -47,11 +57,12 @@ def target_logits(head: Head, target: Tensor) -> Tensor:
     x, w, bias = head.x, head.weight, head.bias
     (N, K), D = target.shape, x.shape[1]
     out = torch.empty((N, K), dtype=torch.float32, device=x.device)
+    precision = None if head.route == CUBLAS else dot_precision(x.dtype)
     launch(
         nlm_target_logits, (count_tiles(N * K, BLOCK),), x.device,
         x, w, bias, target, out, N, K, len(w), head.offset, *x.stride(), *w.stride(),
         0 if bias is None else bias.stride(0), head.softcap,
-        D=D, BLOCK=BLOCK, PRECISION=dot_precision(x.dtype), FAST_TANH=takes_fast_tanh(head),
+        D=D, BLOCK=BLOCK, PRECISION=precision, FAST_TANH=takes_fast_tanh(head),
         ALIGN=row_alignment(x.stride(0), w.stride(0)),
     )  # fmt: skip
     return out

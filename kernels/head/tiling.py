@@ -1,10 +1,13 @@
-"""Which tile the head's matmul kernels take, and the launch that they share."""
+"""Which route and tile the head's matmul kernels take, and the launch that they share."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from nlm.kernels.head.operands import Head
+from nlm.common.gemm import gemm, spans
+from nlm.kernels.head import operands
+from nlm.kernels.head.operands import CUBLAS, FUSED, Head, aligned
 from nlm.kernels.runtime.gpus import KIB, GPUSpec, gpu_of
 from nlm.kernels.runtime.launch import (
     count_tiles,
@@ -13,7 +16,7 @@ from nlm.kernels.runtime.launch import (
     launch,
     row_alignment,
 )
-from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
+from nlm.kernels.runtime.tiles import Problem, Tile, choose, look_up, row_class, tuned_for
 
 WIDE = Tile(128, 256, 64, num_warps=8, num_stages=4, splits=4, persistent=1)
 WIDE_ONCE = Tile(128, 256, 64, num_warps=8, num_stages=3, splits=4)
@@ -21,10 +24,27 @@ WIDE_ONCE = Tile(128, 256, 64, num_warps=8, num_stages=3, splits=4)
 SQUARE = Tile(128, 128, 64, num_warps=4, num_stages=3, splits=2)
 SQUARE_SPREAD = Tile(128, 128, 64, num_warps=8, num_stages=3, splits=2)
 SQUARE_AMD = Tile(128, 128, 64, num_warps=8, num_stages=2)
+# A warp holds whole rows of it, so its reductions cross no warps.
+AFTER_CUBLAS = Tile(32, 128, 0, num_warps=4, num_stages=1)
+
+# Writing and reading float32 logits costs about 800 / D of an H100's GEMM (a model). From this D
+# on that is less than a GEMM of ours may lose on a GPU that it was not written for.
+MIN_CUBLAS_DEPTH = 2048
+
+
+def loss_candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
+    """Both routes, the rule's choice first. Of the fused tiles, the other ops' tuned one leads."""
+    if not gpu.has_fast_dot:
+        return (AFTER_CUBLAS,)
+    tuned = tuned_for(gpu).get(problem._replace(kernel="head").key())
+    fused = sorted(candidates(gpu, problem), key=lambda tile: tile != tuned)
+    if gpu.arch != "sm_90" and problem.depth >= MIN_CUBLAS_DEPTH:
+        return (AFTER_CUBLAS, *fused)
+    return (*fused, AFTER_CUBLAS)
 
 
 def candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
-    """The tiles worth trying, the rule's choice first."""
+    """The fused tiles worth trying, the rule's choice first."""
     stages = 2 if gpu.is_amd else 3
     if problem.dtype.itemsize == 4:
         return (Tile(16 if problem.rows == 16 else 64, 64, 32, num_warps=4, num_stages=stages),)
@@ -45,14 +65,38 @@ def candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
     return (SQUARE, SQUARE_SPREAD, WIDE) if problem.softcap else (SQUARE_SPREAD, SQUARE, WIDE)
 
 
-def problem_of(head: Head) -> Problem:
-    N, D = head.x.shape
-    rows = 0 if head.batch_invariant else row_class(N)
-    return Problem("head", head.x.dtype, rows, D, head.softcap is not None)
+def loss_problem(dtype: torch.dtype, D: int, softcap: float | None) -> Problem:
+    return Problem("loss", dtype, 0, int(D), softcap is not None)
+
+
+def loss_route(head: Head) -> str | None:
+    """It does not depend on the count of tokens, so every block of a call takes the same one.
+
+    None if cuBLAS refuses float32 results, so that the loss has no choice to make or to tune.
+    """
+    x, gpu = head.x, gpu_of(head.x.device)
+    half_sums = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    if half_sums and gpu.has_fast_dot:
+        return None
+    tile = look_up(loss_candidates, gpu, loss_problem(x.dtype, x.shape[1], head.softcap))
+    return CUBLAS if tile == AFTER_CUBLAS else FUSED
 
 
 def tile_for(head: Head) -> Tile:
-    return choose(candidates, gpu_of(head.x.device), problem_of(head))
+    (N, D), gpu = head.x.shape, gpu_of(head.x.device)
+    rows = 0 if head.batch_invariant else row_class(N)
+    if head.route == CUBLAS or (head.route == FUSED and rows == 0):
+        return choose(loss_candidates, gpu, loss_problem(head.x.dtype, D, head.softcap))
+    return choose(candidates, gpu, Problem("head", head.x.dtype, rows, D, head.softcap is not None))
+
+
+def cublas_slices(head: Head) -> list[slice]:
+    """The classes of each launch on that route."""
+    return spans(len(head.weight), operands.CUBLAS_CLASSES)
+
+
+def padded(out: Tensor, columns: slice) -> Tensor:
+    return out[:, columns.start : aligned(columns.stop)]
 
 
 def takes_fast_tanh(head: Head) -> bool:
@@ -82,27 +126,36 @@ def launch_tiles(
     programs = count_tiles(N, tile.block_m) * count_tiles(V, tile.block_n)
     if programs == 0:
         return
+    source: tuple[Any, Any]
+    if head.route == CUBLAS:
+        logits = torch.empty((N, aligned(V)), dtype=torch.float32, device=x.device)
+        gemm(x, w.T, logits[:, :V], budget=head.budget)
+        source, strides, D = (logits, None), (*logits.stride(), 0, 0), 0
+    else:
+        source, strides = (x, w), (*x.stride(), *w.stride())
     # Decoding is short enough for the host's cost of encoding descriptors to show.
     tma = gpu.has_tma and tile.block_m > 64
     tma_loads = tma and _suits_tma(x) and _suits_tma(w)
     tma_stores = tma_loads and out is not None and _suits_tma(out)
     subtile = (tile.block_m, tile.block_n // tile.splits)
+    if tma_loads:
+        source = (
+            describe(x, (tile.block_m, tile.block_k)),
+            describe(w, (tile.block_n, tile.block_k)),
+        )
     persistent = tma_loads and tile.persistent > 0
     if persistent:
         programs = min(programs, tile.persistent * gpu.num_sms)
     # Which multiply-adds are fused may differ between the builds with and without `out`.
     options["enable_fp_fusion"] = not head.batch_invariant
     launch(
-        kernel, (programs,), x.device,
-        describe(x, (tile.block_m, tile.block_k)) if tma_loads else x,
-        describe(w, (tile.block_n, tile.block_k)) if tma_loads else w,
-        bias,
+        kernel, (programs,), x.device, *source, bias,
         describe(out, subtile) if tma_stores and out is not None else out,
-        N, V, 0 if out is None else out.shape[1], head.offset, *x.stride(), *w.stride(),
+        N, V, 0 if out is None else out.shape[1], head.offset, *strides,
         0 if bias is None else bias.stride(0), 0 if out is None else out.stride(0),
         head.logit_scale, head.softcap, *args, D=D, BLOCK_N=tile.block_m, BLOCK_V=tile.block_n,
         BLOCK_D=tile.block_k, NUM_SUBTILES=tile.splits, PRECISION=dot_precision(x.dtype),
         TMA_LOADS=tma_loads, TMA_STORES=tma_stores, PERSISTENT=persistent,
-        ALIGN=row_alignment(x.stride(0), w.stride(0)), FAST_TANH=takes_fast_tanh(head),
+        ALIGN=row_alignment(*strides[::2]), FAST_TANH=takes_fast_tanh(head),
         **tile.options(gpu), **options,
     )  # fmt: skip

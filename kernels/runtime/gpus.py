@@ -23,6 +23,11 @@ class GPUSpec:
         return self.arch.startswith("gfx")
 
     @property
+    def has_fast_dot(self) -> bool:
+        """Whether `tl.dot` uses its tensor cores. Without that, only the loss has kernels."""
+        return self.is_amd or int(self.arch.removeprefix("sm_")) >= 80
+
+    @property
     def has_tma(self) -> bool:
         """Whether tensor descriptors become TMA copies. Elsewhere their loads do not pipeline."""
         return not self.is_amd and int(self.arch.removeprefix("sm_")) >= 90
@@ -37,6 +42,7 @@ TARGETS = {
         GPUSpec("B200", "sm_100", 148, 227 * KIB),
         GPUSpec("RTX 5090", "sm_120", 170, 99 * KIB),
         GPUSpec("MI300X", "gfx942", 304, 64 * KIB),
+        GPUSpec("T4", "sm_75", 40, 64 * KIB),
     )
 }
 

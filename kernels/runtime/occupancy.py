@@ -13,6 +13,7 @@ SCHEDULERS = 4  # each has a quarter of the registers
 RESERVED = KIB  # of shared memory, for each program
 # The most warps and programs.
 LIMITS = {
+    "sm_75": (32, 16),
     "sm_80": (64, 32),
     "sm_86": (48, 16),
     "sm_90": (64, 32),

@@ -28,13 +28,15 @@ class Tile:
 
     block_m: int
     block_n: int
-    block_k: int
+    block_k: int  # 0 if cuBLAS does the matmul, and the program only its epilogue
     num_warps: int
     num_stages: int
     splits: int = 1  # in the head, epilogue subtiles; in a recurrent matmul, split-K across warps
     persistent: int = 0  # programs that stay on each SM; 0 launches one for each tile
 
     def __str__(self) -> str:
+        if self.block_k == 0:
+            return f"cuBLAS, then {self.block_m}x{self.block_n}, {self.num_warps} warps"
         words = [f"{self.block_m}x{self.block_n}x{self.block_k}", f"{self.num_warps} warps"]
         words += [f"{self.num_stages} stages", *[f"{self.splits} splits"] * (self.splits > 1)]
         return ", ".join(words + ["persistent"] * (self.persistent > 0))
@@ -89,8 +91,13 @@ def row_class(rows: int) -> int:
     return 16 if rows <= 16 else 64 if rows <= 64 else 0
 
 
+def look_up(rule: Rule, gpu: GPUSpec, problem: Problem) -> Tile:
+    return (_forced and _forced_on(problem)) or _choose(rule, gpu, problem)
+
+
 def choose(rule: Rule, gpu: GPUSpec, problem: Problem) -> Tile:
-    tile = (_forced and _forced_on(problem)) or _choose(rule, gpu, problem)
+    """The tile of a launch. Listeners are told."""
+    tile = look_up(rule, gpu, problem)
     if listeners:
         tell(Choice(problem, tile, rule(gpu, problem)))
     return tile

@@ -1,12 +1,14 @@
 """A matmul that accumulates in at least float32 on every device."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from nlm.common import onednn
 
-SIDE = 512  # of the pieces that are widened at a time
-UPCAST_BYTES = 4 * SIDE * SIDE * 4
+SIDE = 512  # of the pieces that a CPU widens at a time, which stay in its cache
+PIECE_BYTES = 4 * 4  # for each entry of a piece: two operands, a sum and a spare, in float32
 
 
 def acc_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -32,19 +34,27 @@ def has_native_gemm(dtype: torch.dtype, device: torch.device) -> bool:
     return torch.cuda.get_device_properties(device).major >= 8
 
 
+def upcast_bytes(device: torch.device, budget: int | None) -> int:
+    """What `gemm` holds if it has to widen. A GPU needs few launches, and so large pieces."""
+    least = PIECE_BYTES * SIDE**2
+    most = least * {"cpu": 1, "cuda": 64}.get(device.type, 4)
+    return most if budget is None else min(max(budget // 8, least), most)
+
+
 def gemm(
-    a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, no_budget: bool = False
+    a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, budget: int | None = None
 ) -> None:
     """out = a @ b, or out += a @ b. Only a wide `out` may accumulate.
 
-    With `no_budget`, it may take `onednn.SPARE_BYTES` to be faster.
+    `budget` is the whole call's. With none, a CPU may take `onednn.SPARE_BYTES` to be faster.
     """
     if out.is_meta:  # before torch 2.13, `out_dtype` with `out` raises for these
         return
     mixed = a.dtype != b.dtype or out.itemsize < a.itemsize
     if mixed or not has_native_gemm(a.dtype, a.device):
-        _upcast_gemm(a, b, out, accumulate)
-    elif no_budget and onednn.suits(a, b, out):
+        side = math.isqrt(upcast_bytes(a.device, budget) // PIECE_BYTES) // 128 * 128
+        _upcast_gemm(a, b, out, accumulate, side)
+    elif budget is None and onednn.suits(a, b, out):
         onednn.gemm(a, b, out, accumulate)
     elif out.dtype == a.dtype:
         out.addmm_(a, b, beta=int(accumulate))
@@ -54,12 +64,12 @@ def gemm(
         torch.mm(a, b, out_dtype=out.dtype, out=out)
 
 
-def _upcast_gemm(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-    for rows in spans(out.shape[0], SIDE):
-        for columns in spans(out.shape[1], SIDE):
+def _upcast_gemm(a: Tensor, b: Tensor, out: Tensor, accumulate: bool, side: int) -> None:
+    for rows in spans(out.shape[0], side):
+        for columns in spans(out.shape[1], side):
             piece = out[rows, columns]
             total = piece.float() if accumulate else torch.zeros_like(piece, dtype=torch.float32)
-            for depth in spans(a.shape[1], SIDE):
+            for depth in spans(a.shape[1], side):
                 total.addmm_(a[rows, depth].float(), b[depth, columns].float())
             piece.copy_(total)
 

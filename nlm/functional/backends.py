@@ -53,8 +53,11 @@ def setting() -> str:
     return _settings[-1].name
 
 
-def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
-    """Whether an op on `input`'s device that computes in `dtype` runs the kernels."""
+def takes_kernels(input: Tensor, dtype: torch.dtype, loss: bool = False) -> bool:
+    """Whether an op on `input`'s device that computes in `dtype` runs the kernels.
+
+    The `loss` can leave its GEMMs to cuBLAS, and so runs on older GPUs than the others.
+    """
     name = setting()
     if name not in NAMES:
         raise ValueError(f"NLM_BACKEND is {name!r}, and must be one of {NAMES}")
@@ -65,23 +68,24 @@ def takes_kernels(input: Tensor, dtype: torch.dtype) -> bool:
             raise RuntimeError(f'torch.jit.trace cannot record the "triton" backend; {REVERT}')
         return False
     if name == "auto":
-        return input.is_cuda and HAS_TRITON and _supported(input.device) and dtype in KERNEL_DTYPES
+        return HAS_TRITON and dtype in KERNEL_DTYPES and _supported(input, loss)
     if not HAS_TRITON:
         raise RuntimeError('the "triton" backend needs Triton, which is not installed')
     if dtype not in KERNEL_DTYPES:
         raise TypeError(f'the "triton" backend got {dtype}, and needs one of {KERNEL_DTYPES}')
     interpreted = input.is_cpu and _interpreting()
-    if not (interpreted or input.is_meta or (input.is_cuda and _supported(input.device))):
+    if not (interpreted or input.is_meta or _supported(input, loss)):
         raise RuntimeError(
             f'the "triton" backend got tensors on {input.device}, and needs an NVIDIA GPU of sm_80 '
-            f"or later, an AMD GPU in {AMD_ARCHS}, or CPU tensors with TRITON_INTERPRET=1"
+            f"or later (sm_75 for the loss), an AMD GPU in {AMD_ARCHS}, or CPU tensors with "
+            "TRITON_INTERPRET=1"
         )
     return True
 
 
-def chosen_backend(input: Tensor, dtype: torch.dtype) -> str:
+def chosen_backend(input: Tensor, dtype: torch.dtype, loss: bool = False) -> str:
     """ "torch" for the fallback, or else the setting that chose the kernels."""
-    return setting() if takes_kernels(input, dtype) else "torch"
+    return setting() if takes_kernels(input, dtype, loss) else "torch"
 
 
 def refuse_under_triton(what: str) -> None:
@@ -90,14 +94,14 @@ def refuse_under_triton(what: str) -> None:
         raise RuntimeError(f'the "triton" backend has no kernel for {what}; use "auto"')
 
 
-def describe(device: torch.device, dtype: torch.dtype) -> str:
+def describe(device: torch.device, dtype: torch.dtype, loss: bool = False) -> str:
     """The backend that ops on such tensors take, in words."""
-    if not takes_kernels(torch.empty(0, device=device), dtype):
+    if not takes_kernels(torch.empty(0, device=device), dtype, loss):
         return "torch"
     return "triton, interpreted" if _interpreting() else "triton"
 
 
-def explain(device: torch.device, dtype: torch.dtype) -> str:
+def explain(device: torch.device, dtype: torch.dtype, loss: bool = False) -> str:
     """Why `describe` says what it does."""
     if setting() != "auto":
         return f"NLM_BACKEND or nlm.backend asks for {setting()}"
@@ -105,8 +109,9 @@ def explain(device: torch.device, dtype: torch.dtype) -> str:
         return f"the kernels need an NVIDIA or AMD GPU, and the device is {device}"
     if not HAS_TRITON:
         return "Triton is not installed"
-    if not _supported(device):
-        return f"the GPU is neither NVIDIA's sm_80 or later, nor one of AMD's {AMD_ARCHS}"
+    if not _supported(torch.empty(0, device=device), loss):
+        oldest = "sm_75" if loss else "sm_80"
+        return f"the GPU is neither NVIDIA's {oldest} or later, nor one of AMD's {AMD_ARCHS}"
     return "the GPU is supported" if dtype in KERNEL_DTYPES else f"no kernel takes {dtype}"
 
 
@@ -119,6 +124,10 @@ def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
 
 
-def _supported(device: torch.device) -> bool:
-    gpu = torch.cuda.get_device_properties(device)
-    return gpu.gcnArchName.startswith(AMD_ARCHS) if torch.version.hip else gpu.major >= 8
+def _supported(input: Tensor, loss: bool) -> bool:
+    if not input.is_cuda:
+        return False
+    gpu = torch.cuda.get_device_properties(input.device)
+    if torch.version.hip:
+        return gpu.gcnArchName.startswith(AMD_ARCHS)
+    return gpu.major >= 8 or (loss and gpu.major == 7 and gpu.minor >= 5)

@@ -41,7 +41,7 @@ def named(*names):
 def test_each_problem_is_searched_once_and_both_directions_are():
     searches = tune.searches_for(named("llama3-8b", "finetune", "step-1x256", "wide-gru"), H100)
     assert [(s.problem.kernel, s.case.graph) for s in searches] == [
-        ("head", False), ("elman", True), ("gru-layer-forward", False),
+        ("loss", False), ("elman", True), ("gru-layer-forward", False),
         ("gru-layer-backward", False),
     ]  # fmt: skip
     assert {strategies.strategy_of(tile) for tile in searches[2].tiles} == {"multi-SM", "per-step"}

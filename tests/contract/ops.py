@@ -16,6 +16,7 @@ from nlm.functional.head.memory import Blocks
 from nlm.functional.head.plans import Chunked, Keep, Recompute
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
+from nlm.kernels.runtime.tiles import force
 from nlm.reference import exact, mixing, sequences
 
 
@@ -117,6 +118,18 @@ def planned(chosen, blocks=Blocks(2**20, 2**20)):  # noqa: B008
         yield
 
 
+@contextlib.contextmanager
+def by_cublas():
+    """The loss takes that route, in several GEMMs even for a small vocabulary."""
+    if not HAS_TRITON:
+        yield
+        return
+    from nlm.kernels.head import operands, tiling
+
+    with force(tiling.AFTER_CUBLAS), mock.patch.object(operands, "CUBLAS_CLASSES", 256):
+        yield
+
+
 @dataclass(frozen=True)
 class Op:
     function: str  # its name in nlm.functional, nlm.reference.exact and nlm.reference.plain
@@ -152,6 +165,14 @@ class Op:
 
     def under(self, *plan):
         return replace(self, plan=plan)
+
+
+@dataclass(frozen=True)
+class CublasLoss(Op):
+    @contextlib.contextmanager
+    def planning(self):
+        with super().planning(), by_cublas():
+            yield
 
 
 @contextlib.contextmanager
@@ -278,6 +299,7 @@ def scan_tensors(B, S, H, spread, T=3):
 
 
 LOSS = Op("linear_cross_entropy", loss_tensors, "nlm_exponentials")
+CUBLAS_LOSS = CublasLoss("linear_cross_entropy", loss_tensors, "nlm_exponentials")
 WEIGHTED = replace(LOSS, make=weighted_tensors).given(z_loss=0.01, return_stats=True)
 SMOOTH = WEIGHTED.given(label_smoothing=0.1)
 LOGPROBS = Op("linear_logprobs", index_tensors, "nlm_statistics")
@@ -309,11 +331,13 @@ LOSSES = {
     "loss-chunks": LOSS.under(Chunked, Blocks(7, 1024)),
     "loss-recompute": LOSS.given(skip_ignored=False).under(Recompute, SMALL),
     "loss-two-sweeps": LOSS.under(Recompute, Blocks(70, 64, together=False)),
+    "loss-cublas": CUBLAS_LOSS.under(Keep),
 }
 # One softmax each. tests/functional/test_loss_options.py has the other combinations of options.
 HEADS = LOSSES | {
     "loss-weighted": WEIGHTED.given(reduction="none", skip_ignored=False),
     "loss-smooth": SMOOTH.under(Chunked, Blocks(70, 1024)),
+    "loss-cublas-recompute": CublasLoss(**vars(SMOOTH)).under(Recompute, Blocks(70, 1024)),
     "logprobs": LOGPROBS,
     "logprobs-several": SEVERAL.under(Recompute, Blocks(70, 128)),
     "softmax": SOFTMAX,

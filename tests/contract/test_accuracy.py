@@ -62,7 +62,10 @@ def misaligned(tensor):
     return tensor.new_full((tensor.numel() + 1,), -7777)[1:].view(tensor.shape).copy_(tensor)
 
 
-@each(FUNCTIONS | {"loss-recompute": LOSSES["loss-recompute"]})
+OTHER_LOSSES = {name: LOSSES[name] for name in ("loss-recompute", "loss-cublas")}
+
+
+@each(FUNCTIONS | OTHER_LOSSES)
 @pytest.mark.parametrize("layout", [transposed, sliced, expanded, misaligned])
 def test_any_stride(op, route, layout):
     tensors = op.tensors(route, torch.bfloat16, (66, 24, 75))
@@ -86,10 +89,7 @@ def far_apart(tensor):
 
 # Layers and scans take contiguous tensors. tests/kernels/test_strategies.py has the layers'
 # offsets.
-@each(
-    {n: op for n, op in FUNCTIONS.items() if n not in ("layers-full", "scan")}
-    | {"loss-recompute": LOSSES["loss-recompute"]}
-)
+@each({n: op for n, op in FUNCTIONS.items() if n not in ("layers-full", "scan")} | OTHER_LOSSES)
 @pytest.mark.parametrize("axis", ["rows", "columns"])
 @pytest.mark.parametrize("operand", [0, 1], ids=["input", "weight"])
 def test_offsets_past_32_bits(op, kernels, axis, operand):

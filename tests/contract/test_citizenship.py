@@ -49,6 +49,7 @@ PLANS = FUNCTIONS | {
     name: OPS[name]
     for name in ("loss-chunks", "loss-recompute", "loss-weighted", "loss-smooth", "kl-reverse")
 }
+PLANS["loss-cublas"] = OPS["loss-cublas"]
 
 
 @pytest.fixture

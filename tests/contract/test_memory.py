@@ -7,6 +7,7 @@ from nlm.bench.timer import peak_bytes
 from nlm.functional.head import memory
 from tests.contract.checks import leaves, outputs_of
 from tests.contract.ops import (
+    CUBLAS_LOSS,
     KL,
     LOG_SOFTMAX,
     LOSS,
@@ -25,6 +26,7 @@ MIB = 2**20
 KINDS = {
     "loss": LOSS,
     "loss-by-token-capped": LOSS.given(reduction="none", softcap=9.0),
+    "loss-cublas": CUBLAS_LOSS,
     "softmax-capped": SOFTMAX.given(softcap=9.0),
     "log-softmax": LOG_SOFTMAX,
     "loss-weighted-capped": WEIGHTED.given(softcap=9.0),
@@ -54,10 +56,11 @@ def working_memory(op, tensors):
             results.extend(torch.autograd.grad(results[0], trained, upstream))
 
     device = tensors["input"].device
-    if device.type == "cuda":  # cuBLAS takes its workspace once for each thread, and keeps it
-        step()
-        results.clear()
-    peak = peak_bytes(step, device)
+    with op.planning():
+        if device.type == "cuda":  # cuBLAS takes its workspace once for each thread, and keeps it
+            step()
+            results.clear()
+        peak = peak_bytes(step, device)
     return peak - sum(result.nbytes for result in results)
 
 

@@ -20,6 +20,7 @@ from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.mixing import scan
 from nlm.kernels.recurrent import strategies
 from nlm.kernels.recurrent import tiling as step
+from nlm.kernels.recurrent.grouped_gemm import Gemm, split_k_gemm
 from nlm.kernels.runtime.gpus import TARGETS, simulate
 from nlm.kernels.runtime.tiles import Problem, Tile, force
 from tests.contract import ops
@@ -76,6 +77,22 @@ def test_head_tiles(kernels, two_sms, tile, dtype):
         # Each token has a word of its own far above the rest.
         words, weight = torch.randperm(V)[:N], torch.randn(V, D).sign().to(dtype)
         assert torch.equal(functional.linear_sample(weight[words], weight).tokens, words)
+
+
+@pytest.mark.parametrize(
+    "name, dtype",
+    [("loss-cublas", BF16), ("loss-cublas-recompute", torch.float16)],
+    ids=["keep", "recompute"],
+)
+def test_the_cublas_route(kernels, name, dtype):
+    op = ops.OPS[name]
+    check(op, kernels, op.tensors(kernels, dtype, (35, 72, 256 + 131)))
+
+
+def test_a_weights_gradient_by_split_k(kernels):
+    a, b, out = torch.randn(600, 70).T, torch.randn(600, 24), torch.empty(70, 24)
+    split_k_gemm(Gemm(a, b, out), step.grouped_gemm_tile(SPEC, F32), "ieee")
+    torch.testing.assert_close(out, a @ b, rtol=0, atol=1e-4)
 
 
 @every_tile(step.candidates, step.ELMAN)

@@ -36,5 +36,10 @@ def test_a_sample_on_other_gpus(triton, arch):
     assert emulate(triton, arch, "cases.py", "-k", SAMPLE) == 3
 
 
+@pytest.mark.parametrize("triton", TRITONS)
+def test_the_loss_on_a_t4(triton):
+    assert emulate(triton, "sm_75", "cases.py", "-k", "cublas_route") == 2
+
+
 def test_planted_faults_are_caught():
     assert emulate("oldest", "sm_90", "planted_faults.py", TRITON_DISABLE_LINE_INFO="0") >= 20

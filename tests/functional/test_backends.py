@@ -19,22 +19,25 @@ def python(code, **environment):
 
 
 @pytest.mark.parametrize(
-    "hip, gpu, dtype, expected",
+    "hip, gpu, dtype, loss, others",
     [
-        (None, {"major": 7}, torch.float16, False),
-        (None, {"major": 8}, torch.float16, True),
-        (None, {"major": 12}, torch.float32, True),
-        (None, {"major": 9}, torch.float64, False),
-        ("7.0", {"gcnArchName": "gfx942:sramecc+:xnack-"}, torch.bfloat16, True),
-        ("7.0", {"gcnArchName": "gfx1030"}, torch.bfloat16, False),
+        (None, {"major": 7, "minor": 0}, torch.float16, False, False),
+        (None, {"major": 7, "minor": 5}, torch.float16, True, False),
+        (None, {"major": 8}, torch.float16, True, True),
+        (None, {"major": 12}, torch.float32, True, True),
+        (None, {"major": 9}, torch.float64, False, False),
+        ("7.0", {"gcnArchName": "gfx942:sramecc+:xnack-"}, torch.bfloat16, True, True),
+        ("7.0", {"gcnArchName": "gfx1030"}, torch.bfloat16, False, False),
     ],
 )
-def test_auto_on_gpus(monkeypatch, hip, gpu, dtype, expected):
+def test_auto_on_gpus(monkeypatch, hip, gpu, dtype, loss, others):
     monkeypatch.setattr(backends, "HAS_TRITON", True)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(**gpu))
     with nlm.backend("auto"):
-        assert backends.takes_kernels(SimpleNamespace(is_cuda=True, device=0), dtype) is expected
+        input = SimpleNamespace(is_cuda=True, device=0)
+        assert backends.takes_kernels(input, dtype, loss=True) is loss
+        assert backends.takes_kernels(input, dtype) is others
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

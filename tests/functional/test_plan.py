@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from nlm.functional.head.head_op import OPS as HEAD_OPS
 from nlm.functional.head.memory import Blocks, Work
 from nlm.functional.head.options import Inputs, Options, Wanted
 from nlm.functional.head.plans import Chunked, Keep, Recompute
+from nlm.kernels.runtime.gpus import TARGETS, simulate
 from tests.conftest import Route
 from tests.contract import ops
 from tests.contract.checks import check, leaves, run
@@ -114,9 +116,12 @@ def test_a_fifth_matmul_only_when_the_sum_of_dx_does_not_fit():
 @pytest.mark.parametrize(
     "name", ["gemma2-2b", "word-lm", "finetune-frozen", "llama3-8b-options", "scoring", "distil"]
 )
-@pytest.mark.parametrize("bias", [False, True])
-def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, bias, budget):
-    """Every block that the kernels' route makes comes from `torch.empty`, so count those."""
+@pytest.mark.parametrize("bias, arch", [(False, "sm_90"), (True, "sm_90"), (True, "sm_80")])
+def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, bias, arch, budget):
+    """Every block that the kernels' route makes comes from `torch.empty`, so count those.
+
+    On sm_80 the wide losses also hold cuBLAS's float32 logits.
+    """
     case, plain_empty, held = replace(CASES[name], bias=bias), torch.empty, {"now": 0, "peak": 0}
 
     def change(size):
@@ -133,7 +138,8 @@ def test_full_size_allocations_on_the_kernels_route(kernels, monkeypatch, name, 
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr("nlm.functional.head.gradients.gemm", lambda *_: None)
     op = replace(ops.LOSS, function=case.op).given(memory_budget=budget, **options_of(case))
-    results = run(op.formula(), tensors)
+    with simulate(TARGETS[arch]):
+        results = run(op.formula(), tensors)
     working = held["peak"] - sum(result.nbytes for result in results.values())
     assert 4 * MIB < working <= (budget or memory.GPU_CAP)
 
@@ -202,6 +208,24 @@ def test_a_budget_too_small_is_refused_in_forward_and_says_what_would_do(fallbac
         op.given(memory_budget=100).formula()(**tensors)
     needed = int(str(error.value).split("at least ")[1].split()[0].replace(",", ""))
     check(op.given(memory_budget=needed), fallback, tensors)
+
+
+@pytest.mark.parametrize("op", [ops.LOSS, ops.LOGPROBS, ops.KL], ids=["loss", "logprobs", "kl"])
+@pytest.mark.parametrize("trained", [False, True])
+def test_the_recommended_budget_is_usable(fallback, op, trained):
+    """The least that is accepted takes a token at a time, in a hundred times the GEMMs."""
+    tensors = op.tensors(fallback, size=(512, 64, 20_000))
+    tensors = leaves(tensors, () if trained else set(tensors))
+
+    def gemms(budget):
+        with mock.patch.object(torch.Tensor, "addmm_", autospec=True) as counted:
+            run(op.given(memory_budget=budget).formula(), tensors)
+        return counted.call_count
+
+    with pytest.raises(ValueError, match="usable speed") as error:
+        gemms(100)
+    needed = int(str(error.value).split("at least ")[1].split()[0].replace(",", ""))
+    assert 0 < gemms(needed) <= 3 * gemms(2 * needed) and needed <= 32 * MIB
 
 
 @pytest.mark.parametrize(

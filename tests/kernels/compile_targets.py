@@ -22,9 +22,9 @@ from nlm.bench.case import Case
 from nlm.bench.cases import GPU_CASES
 from nlm.bench.dry_run import Variant, compile_case
 from nlm.bench.ops import OPS
-from nlm.bench.ops.head import KL, LOSS, SAMPLE, SOFTMAX
+from nlm.bench.ops.head import KL, LOSS, SAMPLE, SOFTMAX, sampled
 from nlm.kernels.head import launchers, tiling
-from nlm.kernels.head.operands import DLogits, Epilogue, Head, Randomness
+from nlm.kernels.head.operands import CUBLAS, DLogits, Epilogue, Head, Randomness
 from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.mixing import scan
 from nlm.kernels.recurrent import strategies
@@ -45,6 +45,7 @@ INSTRUCTIONS = (
 )
 H100 = TARGETS["sm_90"]
 N, V = 256, 50_257
+META, DTYPES = torch.device("meta"), (torch.float16, torch.bfloat16, torch.float32)
 
 
 def meta(*shape, dtype=torch.float32):
@@ -93,6 +94,21 @@ def head_kernels(dtype, gradient=False):
         launchers.gather_columns(out, row, target, meta(4096, dtype=torch.int64), meta(4096))
 
 
+def cublas_kernels(dtype):
+    """The two kernels of that route with every option, on one GEMM's logits."""
+    head = capped_head(dtype, 4096)._replace(route=CUBLAS).vocab_slice(slice(0, 1105))
+    row, target, out = meta(N), meta(N, dtype=torch.int64), meta(N, 1152, dtype=dtype)
+    with force(tiling.AFTER_CUBLAS):
+        launchers.target_logits(head, target[:, None])
+        launchers.exponentials(head, target, row, out, Epilogue(True, True, meta(V)))
+        launchers.dlogits_recompute(head, DLogits(*[row] * 6, target, row, meta(V)), out)
+
+
+def loss_kernels(dtype, changes):
+    case, op = Case("", LOSS, N, 768, 1105, "float16", bias=True, **changes), OPS[LOSS]
+    op.entrant(sampled if case.sampled_backward else op.ours)(case, op.tensors(case, META))()
+
+
 def train(module, x, *args, **options):
     """Forward and backward, with every gradient wanted."""
     result = module(x.requires_grad_(), *args, **options)
@@ -130,6 +146,12 @@ def tiles_of(rule, gpu, dtype, kernel=""):
 
 def head_jobs(gpu):
     """A job is a tile, a precision, a function and its arguments, of which the dtype is first."""
+    for dtype in (torch.float16,) if gpu.has_fast_dot else DTYPES:
+        yield None, "ieee", cublas_kernels, dtype
+    if not gpu.has_fast_dot:
+        for changes in ({}, {"every_option": True}, {"sampled_backward": 0.5}):
+            yield None, "ieee", loss_kernels, torch.float16, changes
+        return
     tiles = tiles_of(tiling.candidates, gpu, torch.bfloat16)
     for tile in tiles:
         yield tile, "ieee", head_kernels, torch.bfloat16, tile == tiles[0]
@@ -213,7 +235,8 @@ def every_tile(arch, part, turn, turns):
         torch.backends.cudnn.rnn.fp32_precision = precision
         with compiling_for(gpu) as compiled, force(tile) if tile else contextlib.nullcontext():
             job(dtype, *args)
-        found += facts(compiled, tile=str(tile or args), dtype=str(dtype), precision=precision)
+        more = dict(tile=str(tile or args), dtype=str(dtype), precision=precision)
+        found += facts(compiled, cublas=job in (cublas_kernels, loss_kernels), **more)
     return found
 
 
@@ -233,7 +256,7 @@ def special_values():
     layers = [ops.LSTM, dataclasses.replace(ops.GRU, T=1).under(strategies.PER_STEP)]
     sample = ops.Op("linear_sample", ops.head_tensors, "nlm_lse_partials")
     samples = [sample.given(min_p=0.1), sample.given(top_k=1, top_p=0.5)]
-    others = [ops.LOSS.given(sampled_backward=0.5), *ops.MIXING.values()]
+    others = [ops.LOSS.given(sampled_backward=0.5), ops.CUBLAS_LOSS, *ops.MIXING.values()]
     with compiling_for(H100) as compiled:
         for op in (*map(ops.OPS.get, names), *samples, *layers, *others):
             for size, frozen in (((1, 1, 1), ()), ((2, 0, 3), ("input", "weight_hh", "bias_ih"))):

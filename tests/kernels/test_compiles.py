@@ -43,8 +43,26 @@ def assert_no_hazards(kernel):
     assert not kernel["hazards"], f"miscompiled: {kernel}"
 
 
+def assert_only_an_epilogue(kernel):
+    assert kernel["products"] == 0, kernel
+    assert_no_spills(kernel)
+
+
+def test_every_kernel_of_the_loss_fits_a_t4(compile_with):
+    kernels = compile_with("every_tile", "sm_75", "head", "0", "1")
+    names = {kernel["kernel"] for kernel in kernels}
+    assert names >= LARGE - {"nlm_lse_partials"} | {
+        "nlm_combine",
+        "nlm_statistics",
+        "nlm_marginals",
+    }
+    for kernel in kernels:
+        assert_can_run(kernel, "sm_75")
+        assert_only_an_epilogue(kernel)
+
+
 @pytest.mark.parametrize("part, turns", [("head", 2), ("recurrent", 6), ("mixing", 6)])
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", [arch for arch, gpu in TARGETS.items() if gpu.has_fast_dot])
 def test_every_tile_fits_its_gpu(compile_with, request, arch, part, turns):
     """Without --all-compiles, the GPUs and versions share the tiles out between them."""
     turn = list(TARGETS).index(arch) + ("oldest" in request.node.name) * (turns // 2)
@@ -55,8 +73,10 @@ def test_every_tile_fits_its_gpu(compile_with, request, arch, part, turns):
         assert_can_run(kernel, arch)
         instructions = set(kernel["instructions"])
         assert not instructions & {"atom.", "red."}, kernel
+        if kernel["cublas"]:
+            assert_only_an_epilogue(kernel)
         # A layer's launch for the cell alone has no matmul.
-        if kernel["kernel"] in MATMULS | TIME_LOOPS and (kernel["products"] or part == "head"):
+        elif kernel["kernel"] in MATMULS | TIME_LOOPS and (kernel["products"] or part == "head"):
             assert instructions & TENSOR_CORES or "bfloat16" not in kernel["dtype"], kernel
             # The interpreter ignores TF32, so only this can see it.
             if not TARGETS[arch].is_amd:

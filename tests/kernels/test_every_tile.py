@@ -29,7 +29,11 @@ from tests.contract.ops import (
 )
 
 GPU = torch.cuda.is_available()
-SPECS = [gpu_of(torch.device("cuda", 0))] if GPU else list(TARGETS.values())
+SPECS = (
+    [gpu_of(torch.device("cuda", 0))]
+    if GPU
+    else [gpu for gpu in TARGETS.values() if gpu.has_fast_dot]
+)
 
 
 def every_tile(rule, kernel=""):

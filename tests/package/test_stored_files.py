@@ -95,7 +95,9 @@ def test_every_entry_of_a_tuned_table_is_taken(monkeypatch):
     def chosen():
         tiles.forget_tables()
         events = [event for case in cases for event in events_of(case, TARGETS["sm_90"])]
-        return {e.problem.key(): e.tile for e in events if isinstance(e, tiles.Choice)}
+        choices = (event for event in events if isinstance(event, tiles.Choice))
+        # That release had one key for the loss and the other ops of the head.
+        return {each.problem.key().replace("loss/", "head/"): each.tile for each in choices}
 
     with monkeypatch.context() as patch:
         patch.setenv("NLM_TILES", str(FIRST / "tiles.json"))

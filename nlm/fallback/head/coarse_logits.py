@@ -20,7 +20,7 @@ RESCORED_VALUES = 2**19  # of the weight, at a time
 
 def is_decoding(head: Head) -> bool:
     """Whether a CPU has a few tokens to decode, and may take what memory it likes."""
-    free = head.exact_top is not None and head.no_budget and not head.batch_invariant
+    free = head.exact_top is not None and head.budget is None and not head.batch_invariant
     return free and head.x.is_cpu and len(head.x) <= MAX_TOKENS
 
 

@@ -26,7 +26,7 @@ def logits_into(head: Head, out: Tensor) -> Tensor:
     if coarse_logits.is_decoding(head) and head.x.itemsize < out.itemsize:
         thin_upcast_gemm(head.x, head.weight, out)
     else:
-        gemm(head.x, head.weight.T, out, no_budget=head.no_budget)
+        gemm(head.x, head.weight.T, out, budget=head.budget)
     return cap_(out, head.bias, head.softcap)
 
 

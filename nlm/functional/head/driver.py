@@ -24,7 +24,7 @@ from nlm.functional.wiring import wants_gradient
 def run(inputs: Inputs, options: Options) -> list[Tensor]:
     """The op's results, on the backend that is set, and joined to autograd."""
     options = options._replace(
-        kernels=takes_kernels(inputs.x, inputs.x.dtype),
+        kernels=takes_kernels(inputs.x, inputs.x.dtype, loss=options.op == "cross_entropy"),
         needs_dx=wants_gradient(inputs.x),
         needs_dw=wants_gradient(inputs.weight),
         needs_db=wants_gradient(inputs.bias),

@@ -103,11 +103,11 @@ def take_gradients(
 
 def multiply(op: HeadOp, a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
     """Unlike a logit, a gradient is as good in bfloat16, where a CPU has that."""
-    no_budget = op.head.no_budget
-    if no_budget and op.work.dtype == torch.bfloat16 and onednn.suits_bfloat16(a, b):
+    budget = op.head.budget
+    if budget is None and op.work.dtype == torch.bfloat16 and onednn.suits_bfloat16(a, b):
         onednn.bfloat16_gemm(a, b, out, accumulate)
     else:
-        gemm(a, b, out, accumulate, no_budget)
+        gemm(a, b, out, accumulate, budget)
 
 
 def _finish_rows(op: HeadOp, total: Tensor, r: Tensor, dx: Tensor, rows: Rows) -> None:

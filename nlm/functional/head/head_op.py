@@ -37,7 +37,7 @@ class HeadOp:
         x, weight = inputs.x, inputs.weight
         self.head = Head(
             x, weight, inputs.bias, options.temperature, options.softcap,
-            batch_invariant=options.batch_invariant, no_budget=options.budget is None,
+            batch_invariant=options.batch_invariant, budget=options.budget,
             exact_top=self.exact_top(),
         )  # fmt: skip
         self.work = Work(

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from nlm.common.gemm import UPCAST_BYTES, acc_dtype
+from nlm.common.gemm import acc_dtype, upcast_bytes
 from nlm.fallback.head.decoding import FEW_TOKENS
 from nlm.fallback.head.logits import TILE
 from nlm.functional.checks import ArgumentError, ArgumentTypeError, check_device, check_shape
@@ -117,7 +117,8 @@ class KLDiv(HeadOp, name="kl_div"):
         x, teacher_x, fixed = self.head.x, self.teacher.x, 0
         if not self.options.kernels:
             fixed = min(FEW_TOKENS * TILE, x.shape[0] * self.head.weight.shape[0])
-            fixed += UPCAST_BYTES // 4 * (teacher_x.dtype != x.dtype)
+            if teacher_x.dtype != x.dtype:
+                fixed += upcast_bytes(x.device, self.options.budget) // 4
         return Needs(
             per_token=24, per_row=teacher_x.shape[1], partials=4, tiles=4, spares=2, unstored=2,
             fixed=fixed,

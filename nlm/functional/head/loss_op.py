@@ -26,8 +26,10 @@ class CrossEntropy(TargetOp, name="cross_entropy"):
 
     def needs(self) -> Needs:
         options, smoothing = self.options, self.options.label_smoothing > 0
+        if options.kernels:
+            self.head = self.head._replace(route=self.launch.loss_route(self.head))
         # Smoothing is no scaling of a row's exponentials, and float16 has too little range for any.
-        store_logits = smoothing or self.head.x.dtype == torch.float16
+        store_logits = smoothing or self.head.x.dtype == torch.float16 or self.rounds_tiles
         self.epilogue = Epilogue(store_logits, options.return_stats or options.return_rows)
         return self.needs_for(1, smoothing)
 

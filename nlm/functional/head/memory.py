@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from nlm.common.gemm import UPCAST_BYTES, acc_dtype, has_native_gemm
+from nlm.common.gemm import acc_dtype, has_native_gemm, upcast_bytes
 from nlm.common.onednn import SPARE_BYTES
 from nlm.fallback.head.logits import TILE
 from nlm.functional.head.options import Wanted
@@ -24,6 +24,12 @@ CPU_CAP = 256 * MIB
 CPU_BLOCK = 32 * MIB  # a CPU gains nothing from larger blocks, and pays for their fresh pages
 FOLD_ALIGNMENT = 8
 LOGIT_SLICES = 8  # in which stored logits become gradients, if they must stay
+USABLE_ROWS, USABLE_SLOWDOWN = 128, 1.5  # of the budget that an error recommends
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Meta tensors are planned as on a large GPU, which is what offline compilation needs."""
+    return device.type in ("cuda", "meta")
 
 
 class Blocks(NamedTuple):
@@ -42,6 +48,7 @@ class Needs(NamedTuple):
     spares: int = 0  # for each entry of a block of gradients
     unstored: int = 0  # for each token and class of a pass that makes no gradient
     fixed: int = 0
+    cublas_classes: int = 0  # whose float32 logits cuBLAS writes at a time, on that route
     stores_logits: bool = False  # in place of exponentials; they take a pass to become gradients
 
 
@@ -70,14 +77,12 @@ class Work(NamedTuple):
 
     @property
     def on_gpu(self) -> bool:
-        """Meta tensors are planned as on a large GPU, which is what offline compilation needs."""
-        return self.device.type in ("cuda", "meta")
+        return is_gpu(self.device)
 
     @property
     def block_dtype(self) -> torch.dtype:
         """The dtype of stored exponentials and gradients of logits."""
-        half_gpu = self.dtype == torch.float16 and self.on_gpu
-        return self.dtype if self.kernels or half_gpu else acc_dtype(self.dtype)
+        return self.dtype if self.kernels or self.on_gpu else acc_dtype(self.dtype)
 
     @property
     def efficient_rows(self) -> int:
@@ -128,7 +133,7 @@ class Work(NamedTuple):
 
     def fixed_bytes(self) -> int:
         native = self.block_dtype == self.dtype and has_native_gemm(self.dtype, self.device)
-        upcast = 0 if native else UPCAST_BYTES
+        upcast = 0 if native else upcast_bytes(self.device, self.budget)
         if self.budget is None and self.device.type == "cpu":
             upcast += SPARE_BYTES
         # A float32 bias or its gradient, and a GPU allocator's rounding of each large block.
@@ -142,6 +147,8 @@ class Work(NamedTuple):
         values = needs.per_row + (0 if self.dropped is None else self.D)
         if self.kernels:
             values += needs.partials * (columns // ROW_ALIGNMENT + 1) + 16
+            if needs.cublas_classes:
+                values += min(aligned(columns), needs.cublas_classes)
         else:
             values += 3 * needs.partials * (columns // TILE + 1) + 3 * self.D + 32
             values += needs.tiles * min(columns, TILE)
@@ -208,7 +215,7 @@ def forward_rows(work: Work) -> int:
     row = max(work.forward_row(), 1)
     most = (work.limit() - work.fixed_bytes()) // row
     if most < 1:
-        raise _too_small(work, least_budget(work))
+        raise _too_small(work)
     return _even_rows(work, most, row)
 
 
@@ -227,7 +234,7 @@ def sweep_blocks(work: Work) -> Blocks:
     limit = work.limit()
     fitting = [blocks for blocks in _every_blocking(work) if _bytes(work, blocks) <= limit]
     if not fitting:
-        raise _too_small(work, least_budget(work))
+        raise _too_small(work)
     return min(fitting, key=lambda blocks: _modelled_time(work, blocks))
 
 
@@ -270,15 +277,30 @@ def least_budget(work: Work) -> int:
     return max(work.fixed_bytes() + work.forward_row(), min(sweeps))
 
 
+def _usable_budget(work: Work) -> int:
+    """The least budget may take one token at a time. This one is at most a little slower than any.
+
+    It is in whole MiB, and holds the larger pieces that a GPU widens when it is given more.
+    """
+    needed = work.fixed_bytes() + min(work.N, USABLE_ROWS) * work.forward_row()
+    if any(work.wanted):
+        # Three matmuls are the same in every blocking.
+        times = {blocks: 3 + _modelled_time(work, blocks) for blocks in _every_blocking(work)}
+        slowest = USABLE_SLOWDOWN * min(times.values())
+        needed = max(needed, min(_bytes(work, b) for b, time in times.items() if time <= slowest))
+    needed = aligned(max(needed, least_budget(work)), MIB)
+    return needed if needed == work.budget else _usable_budget(work._replace(budget=needed))
+
+
 def check_budget(work: Work, *later: Work) -> None:
     """Refuse now a budget that is too small for this pass or a later one."""
-    needed = max(map(least_budget, (work, *later)))
-    if work.limit() < needed:
-        raise _too_small(work, needed)
+    if work.limit() < max(map(least_budget, (work, *later))):
+        raise _too_small(work, *later)
 
 
-def _too_small(work: Work, needed: int) -> ValueError:
+def _too_small(work: Work, *later: Work) -> ValueError:
+    needed = max(map(_usable_budget, (work, *later)))
     return ValueError(
-        f"memory_budget is {work.limit():,} bytes, and needs at least {needed:,} for "
-        f"{work.N:,} tokens, {work.D:,} features and {work.V:,} classes"
+        f"memory_budget is {work.limit():,} bytes, and needs at least {needed:,} to run at a "
+        f"usable speed on {work.N:,} tokens, {work.D:,} features and {work.V:,} classes"
     )

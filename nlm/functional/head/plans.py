@@ -162,7 +162,8 @@ class Chunked(Plan):
     def applies(cls, op: HeadOp) -> bool:
         # float16 has too little range for gradients without their loss scale.
         scalar = op.options.reduction != "none" and op.work.dtype != torch.float16
-        return scalar and op.has(HeadOp.forward_and_dlogits)
+        in_place = KeepLogits.applies(op) or not op.work.needs.stores_logits
+        return scalar and in_place and op.has(HeadOp.forward_and_dlogits)
 
     @staticmethod
     def _copies(op: HeadOp, traced: bool) -> int:

@@ -31,11 +31,11 @@ def draw(norms: Tensor, uniform: Tensor, K: int) -> tuple[Tensor, Tensor]:
     return columns, (priorities[K] / norms[columns]).clamp_(min=1)
 
 
-def _mean(weights: Tensor, matrix: Tensor) -> Tensor:
+def _mean(weights: Tensor, matrix: Tensor, budget: int | None) -> Tensor:
     """Of the rows. It is finite whatever they hold, so that a NaN stays in its own row."""
     weights = weights.abs().nan_to_num_(0, 0)
     mean = weights.new_empty(1, matrix.shape[1])
-    gemm((weights / weights.sum()).to(matrix.dtype)[None], matrix, mean)
+    gemm((weights / weights.sum()).to(matrix.dtype)[None], matrix, mean, budget=budget)
     return mean.nan_to_num_(0, 0, 0)
 
 
@@ -110,9 +110,9 @@ class SampledSlice:
         self.first_db = db
         if wants_dx:  # of the columns that are not sure to be kept
             cold = norms <= norms.sort(descending=True).values[min(self.K // 2, len(norms) - 1)]
-            self.mean_w = _mean(q.column_sums * cold, self.weight)
+            self.mean_w = _mean(q.column_sums * cold, self.weight, self.op.head.budget)
         if self.total is not None:
-            self.mean_x = _mean(q.row_sums, x)
+            self.mean_x = _mean(q.row_sums, x, self.op.head.budget)
             torch.mul(db[:, None], self.mean_x, out=self.total)
 
     def _centred_weight(self, ids: Tensor, room: Tensor, dtype: torch.dtype) -> Tensor:

@@ -108,10 +108,11 @@ def sample(local: Local, randomness: Randomness, filters: Filters) -> list[Tenso
     """Each rank draws from its own classes, and a shard is then drawn by its mass."""
     shard, x, chunks = local.shard, local.inputs.x, []
     options = local.options._replace(kernels=takes_kernels(x, x.dtype))
-    head = Head(x, local.inputs.weight, local.inputs.bias, options.temperature, options.softcap)
+    op = OPS[options.op](local.inputs, options)
+    head = op.head._replace(exact_top=None)
     # Every rank takes the chunks of the largest shard, so that their collectives pair up.
     needs = Needs(partials=5, tiles=5, unstored=COPIES)
-    work = OPS[options.op](local.inputs, options).work._replace(V=shard.largest, needs=needs)
+    work = op.work._replace(V=shard.largest, needs=needs)
     with torch.autocast(x.device.type, enabled=False):
         for rows in spans(len(x), memory.forward_rows(work)):
             own = (randomness.tokens(rows), filters.tokens(rows))

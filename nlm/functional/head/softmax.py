@@ -106,7 +106,7 @@ class Softmax(HeadOp, name="softmax"):
             y, dy = output[rows, columns], d_output[rows, columns]
             if head.softcap is not None:  # the rounded output says too little about the cap's slope
                 pre_cap = self.empty(*y.shape)
-                gemm(head.x, head.weight.T, pre_cap)
+                gemm(head.x, head.weight.T, pre_cap, budget=head.budget)
             self.launch.softmax_gradient(head, y, dy, totals[rows], pre_cap, out, log)
             return ones[rows]
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from nlm.functional.head.head_op import BlockGradient, HeadOp
-from nlm.functional.head.memory import Needs
+from nlm.functional.head.memory import Needs, is_gpu
+from nlm.kernels.head import operands
 from nlm.kernels.head.operands import ROW_ALIGNMENT, DLogits, Epilogue, Head, Rows, StoredLogits
 
 
@@ -32,19 +33,26 @@ class TargetOp(HeadOp):
     labels: Tensor  # (N,), each token's target, or -1. `prepare` sets it.
     _stats: TokenStats | None = None
 
+    @property
+    def rounds_tiles(self) -> bool:
+        """On a GPU the fallback makes float32 tiles, and rounds them into a 16-bit block."""
+        x = self.head.x
+        return x.itemsize == 2 and is_gpu(x.device) and not self.options.kernels
+
     def needs_for(self, ids: int, smoothing: bool) -> Needs:
         """With that many ids for each token."""
         V, capped = self.head.weight.shape[0], self.head.softcap is not None
         logits, statistics, _ = self.epilogue
-        kernels, half = self.options.kernels, self.head.x.dtype == torch.float16
+        kernels = self.options.kernels
         return Needs(
             per_token=40 + 24 * ids,
             partials=2 + 3 * statistics + smoothing + 2 * logits,
-            tiles=capped + statistics + logits + half,
+            tiles=capped + statistics + logits + self.rounds_tiles,
             per_row=2 * (V // ROW_ALIGNMENT + 1) if logits and not kernels else 0,
             # The fallback's stored exponentials are one tile, and so are its temporaries for them.
             spares=0 if kernels or logits else capped + statistics,
             fixed=2 * V if smoothing else 0,
+            cublas_classes=operands.CUBLAS_CLASSES if self.head.route == operands.CUBLAS else 0,
             stores_logits=logits,
         )
 
