@@ -1,4 +1,4 @@
-"""Several plain matmuls in one launch, for when each is too small to fill a launch."""
+"""Plain matmuls with too few tiles to fill a GPU: several in one launch, or one by split-K."""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from nlm.kernels.arithmetic import indices
 from nlm.kernels.runtime.gpus import gpu_of
 from nlm.kernels.runtime.launch import count_tiles, launch
 from nlm.kernels.runtime.tiles import Tile
+
+MIN_SPLIT_STEPS = 8  # of a split's loop over K
 
 
 class Gemm(NamedTuple):
@@ -25,6 +27,7 @@ class Gemm(NamedTuple):
 class _Sizes(NamedTuple):
     M: Any
     K: Any
+    split: Any  # of K, for each program along the grid's second axis
     width: Any
     stride_am: Any
     stride_ak: Any
@@ -44,7 +47,9 @@ def _tile(
     i = indices(block // across * BLOCK_M, BLOCK_M)[:, None]
     j = indices(block % across * BLOCK_N, BLOCK_N)[None, :]
     total = tl.zeros((BLOCK_M, BLOCK_K if right is None else BLOCK_N), tl.float32)
-    for start in range(0, n.K, BLOCK_K):
+    first = tl.program_id(1) * n.split
+    out += tl.program_id(1).to(tl.int64) * n.M * n.stride_out
+    for start in range(first, tl.minimum(first + n.split, n.K), BLOCK_K):
         k = indices(start, BLOCK_K)
         a = tl.load(
             left + i * n.stride_am + k[None, :] * n.stride_ak, (i < n.M) & (k < n.K)[None, :], 0.0
@@ -81,16 +86,43 @@ def nlm_grouped_gemm(
         block -= blocks
 
 
-def grouped_gemm(gemms: list[Gemm], tile: Tile, precision: str) -> None:
-    """Do every job. Each b is cast to its a's dtype as it is loaded."""
-    sizes, blocks = [], 0
+def _count_blocks(gemm: Gemm, tile: Tile) -> int:
+    width = 1 if gemm.b is None else gemm.b.shape[1]
+    return count_tiles(len(gemm.a), tile.block_m) * count_tiles(width, tile.block_n)
+
+
+def grouped_gemm(gemms: list[Gemm], tile: Tile, precision: str, split: int | None = None) -> None:
+    """Do every job. Each b is cast to its a's dtype as it is loaded.
+
+    With `split`, each such length of K has a result of its own, and they follow one another.
+    """
+    sizes = []
     for a, b, out, _ in gemms:
-        width, b_strides = (1, (0, 0)) if b is None else (b.shape[1], b.stride())
-        sizes.append(_Sizes._make((*a.shape, width, *a.stride(), *b_strides, out.stride(0))))
-        blocks += count_tiles(a.shape[0], tile.block_m) * count_tiles(width, tile.block_n)
-    if blocks:
-        device: torch.device = gemms[0].out.device
+        (M, K), (width, b_strides) = a.shape, (1, (0, 0)) if b is None else (b.shape[1], b.stride())
+        sizes.append(
+            _Sizes._make((M, K, split or K, width, *a.stride(), *b_strides, out.stride(0)))
+        )
+    if blocks := sum(_count_blocks(gemm, tile) for gemm in gemms):
+        device, splits = gemms[0].out.device, count_tiles(sizes[0].K, split) if split else 1
         launch(
-            nlm_grouped_gemm, (blocks,), device, *zip(*gemms, strict=True), tuple(sizes),
+            nlm_grouped_gemm, (blocks, splits), device, *zip(*gemms, strict=True), tuple(sizes),
             tile.block_m, tile.block_n, tile.block_k, precision, **tile.options(gpu_of(device)),
         )  # fmt: skip
+
+
+def split_k_gemm(gemm: Gemm, tile: Tile, precision: str) -> None:
+    """One float32 job. A weight's gradient has few tiles and a long K, so K is shared out.
+
+    The partial results are added in a fixed order, with no atomics.
+    """
+    a, b, out, addend = gemm
+    most = 2 * gpu_of(out.device).num_sms // max(_count_blocks(gemm, tile), 1)
+    steps = count_tiles(a.shape[1], tile.block_k)
+    splits = min(most, steps // MIN_SPLIT_STEPS)
+    if splits < 2 or addend is not None:
+        return grouped_gemm([gemm], tile, precision)
+    split = count_tiles(steps, splits) * tile.block_k
+    shape = (count_tiles(a.shape[1], split), *out.shape)
+    partials = torch.empty(shape, dtype=out.dtype, device=out.device)
+    grouped_gemm([Gemm(a, b, partials.flatten(0, 1))], tile, precision, split)
+    torch.sum(partials, 0, out=out)

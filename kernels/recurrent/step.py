@@ -97,7 +97,7 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 def step_forward(
-    step: Step, cell: str, new_h: Tensor, new_c: Tensor | None, z: Tensor | None
+    step: Step, cell: str, new_h: Tensor, new_c: Tensor | None, z: Tensor | None, in_layer: bool
 ) -> None:
     """Fill the new state, and the pre-activations. Operands are cast to `new_h`'s dtype as they
     arrive."""
@@ -110,7 +110,8 @@ def step_forward(
         w_ih.stride(),
         w_hh.stride(),
     )
-    tile, precision = tile_for(cell, device, (x, h, w_ih, w_hh), B, H), dot_precision(new_h.dtype)
+    tile = tile_for(cell, device, (x, h, w_ih, w_hh), B, H)
+    precision = dot_precision(new_h.dtype, in_layer)
     launch(
         nlm_step, (count_tiles(B, tile.block_m), count_tiles(H, tile.block_n)), device,
         Step(x, h, c, w_ih, w_hh, _contiguous(b_ih), _contiguous(b_hh), _contiguous(resets)),
@@ -148,7 +149,7 @@ def nlm_step_gradients(
 
 
 def step_backward(
-    step: Step, cell: str, z: Tensor, dh: Tensor, dc: Tensor | None, out: Step
+    step: Step, cell: str, z: Tensor, dh: Tensor, dc: Tensor | None, out: Step, in_layer: bool
 ) -> None:
     """Fill each contiguous gradient that `out` has, from those of the new state."""
     (B, H), device, kind = step.h.shape, z.device, CELLS[cell]
@@ -175,6 +176,7 @@ def step_backward(
         (d_state.T, None, out.b_hh, None),
     ]
     wanted = [Gemm(*each) for each in gemms if each[2] is not None]  # type: ignore[arg-type]
-    grouped_gemm(wanted, grouped_gemm_tile(gpu_of(device), z.dtype), dot_precision(z.dtype))
+    tile = grouped_gemm_tile(gpu_of(device), z.dtype)
+    grouped_gemm(wanted, tile, dot_precision(z.dtype, in_layer))
     if step.resets is not None and out.h is not None:
         out.h.masked_fill_(step.resets[:, None], 0)

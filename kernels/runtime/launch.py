@@ -197,13 +197,14 @@ def describe(matrix: torch.Tensor, block: tuple[int, int]) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(matrix, list(block))
 
 
-def dot_precision(dtype: torch.dtype, setting: Any = torch.backends.cuda.matmul) -> str:
-    """`tl.dot` defaults to TF32. Take that only where PyTorch's `setting` for the op would."""
+def dot_precision(dtype: torch.dtype, in_layer: bool = False) -> str:
+    """`tl.dot` defaults to TF32. Take that only where PyTorch's setting for the op would."""
+    setting = torch.backends.cudnn.rnn if in_layer else torch.backends.cuda.matmul
     return "tf32" if dtype == torch.float32 and setting.fp32_precision == "tf32" else "ieee"
 
 
 def layer_precision(dtype: torch.dtype) -> str:
-    return dot_precision(dtype, torch.backends.cudnn.rnn)
+    return dot_precision(dtype, in_layer=True)
 
 
 def row_alignment(*strides: int) -> int:

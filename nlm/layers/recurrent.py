@@ -36,6 +36,7 @@ def _rate(name: str, value: Any) -> float:
 
 def initialise(name: str, parameter: Tensor, H: int) -> None:
     """As torch.nn does, but that normalisation starts as the identity."""
+    name = name.removeprefix("parametrizations.")
     if name.startswith(("gain_", "shift_")):
         nn.init.constant_(parameter, float(name.startswith("gain_")))
     else:
@@ -66,8 +67,9 @@ class Recurrent(NotScriptable, nn.RNNBase):
         else:
             zoneout = _rate("zoneout", zoneout)
         weight_dropout = _rate("weight_dropout", weight_dropout)
+        self.cell = cell  # torch.nn's constructor calls `flatten_parameters`
         super().__init__(MODES.get(cell, "RNN_TANH"), *args, **kwargs)
-        self.cell, self.layer_norm = cell, layer_norm
+        self.layer_norm = layer_norm
         self.zoneout, self.weight_dropout = zoneout, weight_dropout
 
         # torch.nn knows nothing of normalisation, or of a new cell's gates.
@@ -84,7 +86,7 @@ class Recurrent(NotScriptable, nn.RNNBase):
 
     def flatten_parameters(self) -> None:
         """Pack the weights for cuDNN, which only the fallback calls."""
-        if getattr(self, "cell", None) in MODES:
+        if self.cell in MODES:
             super().flatten_parameters()
 
     def extra_repr(self) -> str:
@@ -117,7 +119,9 @@ class Recurrent(NotScriptable, nn.RNNBase):
             if torch.jit.is_tracing():
                 warnings.warn(ONE_LENGTH, torch.jit.TracerWarning, stacklevel=2)
         elif plain and not torch.compiler.is_compiling():
-            weights = [weight for direction in self.all_weights for weight in direction]
+            weights: list[Tensor] = [
+                weight for direction in self.all_weights for weight in direction
+            ]
             if results := plain_cpu.layers(self, input, hx, weights):
                 return results
         stack = self._stack()

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 
 import nlm
 from nlm.kernels.recurrent import strategies, time_loop
@@ -190,13 +191,20 @@ def test_a_tile_that_compiles_too_large_gives_way_to_the_next(kernels, monkeypat
     assert kernels.launched.count("nlm_recurrent_forward") == LSTM.T
 
 
-def test_a_prepared_kernel_is_launched_with_every_argument_in_order(monkeypatch):
-    calls, compiled = [], {(7,): lambda *args: calls.append(args)}
-    monkeypatch.setattr(launch, "_direct", lambda compiled, grid, device: compiled[grid])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_prepared_kernel_is_launched_with_every_argument_in_order(monkeypatch, hooked):
+    """Past Triton's own launcher, unless a tool has hooked that."""
+    compiled = mock.MagicMock(function="function", packed_metadata="metadata")
+    driver = SimpleNamespace(get_current_stream=lambda index: "stream")
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    hooks = SimpleNamespace(launch_enter_hook=SimpleNamespace(calls=[print] * hooked))
+    monkeypatch.setattr(triton.knobs, "runtime", hooks)
     prepared = launch.Prepared(SimpleNamespace(), torch.device("cpu"), (0,), "a", "b", num_warps=2)
     prepared.compiled = compiled
     launch.launch_in_turn([prepared], 7, [(0,), (1,)])
-    assert calls == [(0, "a", "b"), (1, "a", "b")]
+    before = () if hooked else (7, 1, 1, "stream", "function", "metadata", None, None, None)
+    launcher = compiled[7, 1, 1] if hooked else compiled.run
+    assert launcher.call_args_list == [mock.call(*before, step, "a", "b") for step in (0, 1)]
 
 
 @interpreted

@@ -197,3 +197,13 @@ def test_a_normalised_cell_steps_as_the_layer_does(route, name, bias, batch):
     torch.testing.assert_close(*found)
     with pytest.raises(ValueError, match=r"hx.* has shape \(2, 5\), and needs"):
         cell(x[0], torch.ones((2, 2, 5) if name == "LSTM" else (2, 5), device=route.device))
+
+
+@pytest.mark.parametrize("kind, suffix", [(nlm.LSTM, "_l0"), (nlm.LSTMCell, "")])
+@pytest.mark.parametrize("name, start", [("gain_ih", 1), ("gain_cell", 1), ("shift_cell", 0)])
+def test_a_parametrized_norm_is_reset_to_the_identity(kind, suffix, name, start):
+    layer = kind(4, 8, layer_norm=True)
+    torch.nn.utils.parametrize.register_parametrization(layer, name + suffix, torch.nn.Identity())
+    getattr(layer, name + suffix).data.fill_(7)
+    layer.reset_parameters()
+    assert (getattr(layer, name + suffix) == start).all()

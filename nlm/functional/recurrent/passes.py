@@ -54,7 +54,7 @@ def empty_saved(layer: Layer, save: bool) -> Saved:
 
 def _multiply(work: list[Product]) -> None:
     """cuBLAS obeys the matmul setting for TF32. A layer owes cuDNN's, whose default differs."""
-    from nlm.kernels.recurrent.grouped_gemm import Gemm, grouped_gemm
+    from nlm.kernels.recurrent.grouped_gemm import Gemm, split_k_gemm
     from nlm.kernels.recurrent.tiling import grouped_gemm_tile
     from nlm.kernels.runtime.gpus import gpu_of
     from nlm.kernels.runtime.launch import dot_precision, layer_precision
@@ -65,7 +65,7 @@ def _multiply(work: list[Product]) -> None:
             gemm(a, b, out, accumulate)
         else:
             tile = grouped_gemm_tile(gpu_of(a.device), a.dtype)
-            grouped_gemm([Gemm(a, b, out, out if accumulate else None)], tile, precision)
+            split_k_gemm(Gemm(a, b, out, out if accumulate else None), tile, precision)
 
 
 def _input_gemms(layer: Layer, out: Tensor) -> Tensor:

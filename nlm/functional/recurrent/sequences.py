@@ -82,7 +82,7 @@ def packed_order(x: Tensor, batch_sizes: Tensor, B: int) -> list[Tensor]:
     """Each row's length, and each step's first token."""
     check_batch_sizes(batch_sizes, len(x), B)
     ends = batch_sizes.cumsum(0)
-    lengths = torch.searchsorted(-batch_sizes, -torch.arange(B))
+    lengths = torch.searchsorted(-batch_sizes, -torch.arange(B, device="cpu"))
     return [values.to(x.device, non_blocking=True) for values in (lengths, ends - batch_sizes)]
 
 
@@ -114,7 +114,8 @@ def read_sequences(
     batch = (x.shape[1 - batch_first],) if batched else ()
     if lengths is not None:
         if isinstance(lengths, list | tuple):
-            lengths = torch.tensor([integer("a length", n) for n in lengths], dtype=torch.int64)
+            steps = [integer("a length", n) for n in lengths]
+            lengths = torch.tensor(steps, dtype=torch.int64, device="cpu")
             lengths = lengths.to(x.device, non_blocking=True)
         check_device("lengths", check_tensor("lengths", lengths), x.device)
         if lengths.dtype not in INTEGERS:

@@ -14,7 +14,8 @@ from nlm.functional.checks import check_shape, common_dtype
 from nlm.functional.recurrent.arguments import check_memory, split_state
 from nlm.functional.recurrent.layer_ops import run_layer
 from nlm.functional.recurrent.sequences import Sequences, check_batch_sizes, padding_of
-from nlm.kernels.recurrent.operands import CELLS, Layer, SequenceInfo, Weights
+from nlm.functional.recurrent.step_ops import on_kernels
+from nlm.kernels.recurrent.operands import CELLS, Layer, SequenceInfo, Step, Weights
 from nlm.torch_private import transforming
 
 # How a state dict names the fields of `Weights`, before the layer and direction.
@@ -122,11 +123,40 @@ def _by_layers(
     ]
 
 
+def _one_step(
+    stack: Stack,
+    sequences: Sequences,
+    state: list[Tensor],
+    parameters: dict[str, Tensor],
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """One token, as a decoder or an actor gives it: a launch for each layer and direction."""
+    time = int(sequences.batch_first)
+    hs: list[Tensor] = []
+    cs: list[Tensor] = []
+    x = sequences.x.squeeze(time)
+    for layer in range(stack.layers):
+        if layer and stack.training:
+            x = dropout(x, stack.dropout)
+        for suffix in stack.suffixes(layer):
+            old_h, *old_c = (part[len(hs)] for part in state)
+            weights = (parameters.get(name + suffix) for name in NAMES[:4])
+            step = Step._make((x, old_h, old_c[0] if old_c else None, *weights, sequences.resets))
+            h, c = on_kernels(step, stack.cell, dtype, in_layer=True)
+            hs.append(h)
+            cs += [] if c is None else [c]
+        x = torch.cat(hs[-2:], 1) if stack.directions == 2 else hs[-1]
+    # h is copied, so that changing the output in place leaves the state alone.
+    final_c = [] if not cs else [torch.stack(cs) if len(cs) > 1 else cs[0][None]]
+    return [x.unsqueeze(time), torch.stack(hs), *final_c]
+
+
 def _natively(
     stack: Stack, sequences: Sequences, state: list[Tensor], parameters: list[Tensor]
 ) -> list[Tensor]:
     x, dtype = sequences.x, sequences.x.dtype
-    if CELLS[stack.cell].has_cell_state:  # so that c is not rounded to 16 bits at every step
+    # Widening keeps c from being rounded at every step. It would cost cuDNN its tensor cores.
+    if CELLS[stack.cell].has_cell_state and not (x.is_cuda and dtype == torch.float16):
         wide = acc_dtype(dtype)
         x, state = x.to(wide), [part.to(wide) for part in state]
         parameters = [parameter.to(wide) for parameter in parameters]
@@ -145,6 +175,43 @@ def _natively(
     return [result.to(dtype) for result in results]
 
 
+def _over_time(
+    stack: Stack,
+    sequences: Sequences,
+    state: list[Tensor],
+    parameters: dict[str, Tensor],
+    cells: bool,
+    backend: str,
+) -> list[Tensor]:
+    dtype = state[0].dtype
+    sequences.x = sequences.x.to(dtype)
+    parameters = {name: tensor.to(dtype) for name, tensor in parameters.items()}
+    if stack.training and stack.weight_dropout:
+        for name in [name for name in parameters if name.startswith("weight_hh")]:
+            parameters[name] = dropout(parameters[name], stack.weight_dropout)
+
+    extras = cells or stack.layer_norm or any(stack.zoneout)
+    # A float32 c beside 16-bit weights asks for the rounding of a step, which PyTorch's op lacks.
+    rounds_each_step = state[-1].dtype != dtype
+    # The compiler would unroll that op.
+    unsuited = rounds_each_step or torch.compiler.is_compiling() or transforming()
+    natively = backend == "torch" and stack.cell in native.OPS and not (extras or unsuited)
+    # Lengths are packed, which on a GPU would mean waiting for them.
+    lengths = sequences.lengths
+    packs = natively and (lengths is None or (lengths.is_cpu and bool(lengths.any())))
+    if packs and sequences.resets is None:
+        return _natively(stack, sequences, state, list(parameters.values()))
+    return _by_layers(stack, sequences, state, parameters, cells, backend)
+
+
+def _is_one_step(stack: Stack, sequences: Sequences) -> bool:
+    """Whether the call has one token in each row, and no option that the step kernel lacks."""
+    options = stack.layer_norm or any(stack.zoneout) or stack.P != stack.H
+    options = options or (stack.training and stack.weight_dropout > 0)
+    ragged = sequences.packed is not None or sequences.lengths is not None
+    return not (options or ragged) and sequences.x.shape[int(sequences.batch_first)] == 1
+
+
 def run_stack(
     stack: Stack, sequences: Sequences, hx: Any, parameters: dict[str, Tensor], cells: bool
 ) -> tuple[Any, ...]:
@@ -154,27 +221,10 @@ def run_stack(
         check_shape(name, parameters[name], shape, "the layer's sizes")
     state = _initial_state(stack, sequences, hx, dtype)
     backend = chosen_backend(sequences.x, dtype)
-
-    sequences.x = sequences.x.to(dtype)
-    parameters = {name: tensor.to(dtype) for name, tensor in parameters.items()}
-    if stack.training and stack.weight_dropout:
-        for name in [name for name in parameters if name.startswith("weight_hh")]:
-            parameters[name] = dropout(parameters[name], stack.weight_dropout)
-
-    memory = CELLS[stack.cell].has_cell_state
-    extras = cells or stack.layer_norm or any(stack.zoneout)
-    # A float32 c beside 16-bit weights asks for the rounding of a step, which PyTorch's op lacks.
-    rounds_each_step = memory and state[1].dtype != dtype
-    # The compiler would unroll that op.
-    unsuited = rounds_each_step or torch.compiler.is_compiling() or transforming()
-    natively = backend == "torch" and stack.cell in native.OPS and not (extras or unsuited)
-    # Lengths are packed, which on a GPU would mean waiting for them.
-    lengths = sequences.lengths
-    packs = natively and (lengths is None or (lengths.is_cpu and bool(lengths.any())))
-    if packs and sequences.resets is None:
-        y, *final = _natively(stack, sequences, state, list(parameters.values()))
+    if backend != "torch" and not cells and _is_one_step(stack, sequences):
+        y, *final = _one_step(stack, sequences, state, parameters, dtype)
     else:
-        y, *final = _by_layers(stack, sequences, state, parameters, cells, backend)
+        y, *final = _over_time(stack, sequences, state, parameters, cells, backend)
     h, *c = (sequences.state_out(part) for part in final[:2])
-    results = (sequences.output(y), (h, c[0]) if memory else h)
+    results = (sequences.output(y), (h, c[0]) if c else h)
     return (*results, sequences.tokens_out(final[2])) if cells else results
