@@ -113,6 +113,7 @@ def compiled(contender: Contender) -> Contender:
 
 
 SAMPLED = f"{OURS} with sampled_backward, approximate"
+BY_CUBLAS, BY_FUSED_GEMM = ROUTES = (f"{OURS} by cuBLAS", f"{OURS} by its fused GEMM")
 
 
 def is_yardstick(name: str) -> bool:
@@ -127,7 +128,7 @@ def is_approximate(name: str) -> bool:
 
 class Peer(NamedTuple):
     name: str
-    make: Contender  # a yardstick's closure does its own backward
+    make: Contender  # the closure of a yardstick or a route does its own backward
     gpu_only: bool = False
     when: Callable[[Case], object] = lambda case: True
     plain: bool = False  # it holds `Work.activations`, as eager PyTorch does
@@ -173,7 +174,9 @@ class Op:
         """Eager PyTorch comes first, because its error sets the bound on ours."""
         everyone = (Peer(EAGER, self.eager), Peer(OURS, self.ours), *self.peers)
         return {
-            peer.name: peer.make if is_yardstick(peer.name) else self.entrant(peer.make)
+            peer.name: peer.make
+            if is_yardstick(peer.name) or peer.name in ROUTES
+            else self.entrant(peer.make)
             for peer in everyone
             if peer.when(case) and (gpu or not peer.gpu_only)
         }

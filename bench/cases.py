@@ -54,8 +54,9 @@ def _forward(case: Case) -> Case:
 
 
 _LAYERS = (
-    _layer("flashrnn", "lstm", 16, 768, 1024),
+    # Only in float16 does PyTorch take cuDNN's persistent kernel at this size.
     _layer("flashrnn-float16", "lstm", 16, 768, 1024, dtype="float16"),
+    _layer("flashrnn", "lstm", 16, 768, 1024),
     *(_layer("ptb-small", kind, 20, 200, 35, layers=2) for kind in GATES),
     *(_layer("ptb-small-float32", k, 20, 200, 35, layers=2, dtype="float32") for k in GATES),
     _layer("ptb-large", "lstm", 20, 1500, 35, layers=2),
@@ -96,8 +97,18 @@ _FURTHER = both_ways(
     *map(_forward, _LAYERS),
     *(_step(kind, B, H, backward=True) for kind in GATES for B, H in _STEP_SIZES),
 )
-# A run that is short of time takes them in this order.
-GPU_DEFAULT, GPU_CASES = ops_in_turn(_MAIN), ops_in_turn(_MAIN) + ops_in_turn(_FURTHER)
+_NAMED = {case.name: case for case in (*_MAIN, *_FURTHER)}
+# The main questions. A run that is short of time takes them first, and then the ops in turn.
+HEADLINE_CASES = [
+    _NAMED[name]
+    for name in (
+        *("llama3-8b", "flashrnn-float16-lstm", "gpt2", "lstm-step-64x256", "sample-1"),
+        *("llama-270m", "lstm-step-64x256-graph", "sample-1-graph"),
+        *("flashrnn-float16-lstm-forward", "flashrnn-lstm"),
+    )
+]
+GPU_DEFAULT = list(dict.fromkeys(HEADLINE_CASES + ops_in_turn(_MAIN)))
+GPU_CASES = list(dict.fromkeys(GPU_DEFAULT + ops_in_turn(_FURTHER)))
 
 _CPU = Case("cpu", LOSS, 2048, 256, 32_000, "float32")
 _CPU_DECODE = replace(_CPU, name="cpu-decode-16", op=SOFTMAX, rows=16, backward=False)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 import nlm
-from nlm.bench.case import EAGER, OURS, SAMPLED, Case
+from nlm.bench.case import BY_CUBLAS, EAGER, OURS, SAMPLED, Case
 from nlm.bench.measure import measure, ran
 from nlm.bench.ops import OPS
 from nlm.bench.ops.head import KL, LOGPROBS, LOSS, SAMPLE, SOFTMAX, TOPK
@@ -19,8 +19,12 @@ from nlm.kernels.runtime.events import Launch, listening
 _HEAD = Case("loss", LOSS, 20, 32, 136, bias=True)
 _DECODE = replace(_HEAD, rows=4, backward=False)
 MULTI_SM_LAYER = Case("lstm, multi-SM", "lstm", 4, 32, 136, bias=True, steps=3)
+# Its vocabulary takes two of cuBLAS's GEMMs, and its budget makes backward do them again.
+CUBLAS_LOSS = Case("loss, by cuBLAS", LOSS, 160, 16, 8200, "float16", memory_budget=11 * 2**20)
 CASES = (
     _HEAD,
+    Case("loss, wide tile", LOSS, 130, 1088, 264),
+    CUBLAS_LOSS,
     replace(_HEAD, name="loss, every option", every_option=True),
     replace(_HEAD, name="loss, float32", dtype="float32"),
     replace(_HEAD, name="loss, float16", dtype="float16"),
@@ -51,8 +55,9 @@ class Check(NamedTuple):
 def _check(backend: str, device: torch.device, case: Case) -> Check:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    everyone = OPS[case.op].contenders(case, gpu=False)
-    names = (EAGER, SAMPLED if case.sampled_backward else OURS)
+    everyone = OPS[case.op].contenders(case, gpu=True)
+    ours = BY_CUBLAS if case == CUBLAS_LOSS and backend != "torch" else OURS
+    names = (EAGER, SAMPLED if case.sampled_backward else ours)
     with nlm.backend(backend), listening() as events:
         row = measure(case, {name: everyone[name] for name in names}, device, None)[1]
     kernels = list(dict.fromkeys(event.kernel for event in events if isinstance(event, Launch)))

@@ -8,7 +8,8 @@ import torch
 import nlm
 from nlm.bench.case import Case
 from nlm.bench.ops import OPS
-from nlm.kernels.runtime.events import listening
+from nlm.bench.ops.head import LOSS
+from nlm.kernels.runtime.events import PlanChoice, listening
 from nlm.kernels.runtime.gpus import GPUSpec, simulate
 from nlm.kernels.runtime.tiles import Problem, Tile, force
 
@@ -26,6 +27,8 @@ class Variant(NamedTuple):
 def events_of(case: Case, gpu: GPUSpec) -> list[object]:
     if stand_in := OPS[case.op].stand_in:
         case = stand_in(case)
+    if case.op != LOSS and not gpu.has_fast_dot:
+        return [PlanChoice("the fallback, since only the loss has kernels for this GPU")]
     op = OPS[case.op]
     with simulate(gpu), nlm.backend("triton"), listening() as events:
         op.entrant(op.ours)(case, op.tensors(case, torch.device("meta")))()

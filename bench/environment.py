@@ -3,6 +3,7 @@
 import datetime
 import importlib.metadata
 import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,6 +15,8 @@ import nlm
 from nlm.functional.backends import describe
 
 PEERS = ("liger-kernel", "cut-cross-entropy", "fla-core", "quack-kernels", "trl", "mambapy")
+# The newest releases on which `make test-newest` has passed.
+TESTED = {"torch": (2, 16), "triton": (3, 9)}
 CHECKOUT = Path(__file__).resolve().parents[1]
 
 
@@ -36,10 +39,19 @@ def versions() -> dict[str, str]:
     return found | {name: str(version) for name, version in built.items() if version}
 
 
+def untested(found: dict[str, str]) -> list[str]:
+    """A sentence for each of these `versions` that is newer than any that nlm was tested on."""
+    return [
+        f"{library} {found[library]} is newer than {major}.{minor}, the newest tested with this nlm"
+        for library, (major, minor) in TESTED.items()
+        if tuple(map(int, re.findall(r"\d+", found.get(library, ""))[:2])) > (major, minor)
+    ]
+
+
 def describe_environment(device: torch.device) -> dict[str, Any]:
     return {
         "device": device_name(device),
-        "backend": describe(device, torch.float32),
+        "backend": describe(device, torch.float32, loss=True),
         "date": datetime.date.today().isoformat(),
         "commit": _commit(),
         "versions": versions(),

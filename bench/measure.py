@@ -16,6 +16,7 @@ from nlm.reference.error import allowed_error
 
 PEER_ERROR = 0.2  # a peer may be coarse, and its row shows by how much. Beyond this it is wrong.
 UNTIMED = "ran; interpreter time is not a speed"
+EXCUSED = ("not run", "unsupported")  # how the notes start that are no failure
 
 
 def ran(row: Row) -> bool:

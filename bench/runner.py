@@ -38,11 +38,11 @@ class Runner:
 
     @property
     def backend(self) -> str:
-        return chosen_backend(torch.empty(0, device=self.device), torch.float32)
+        return chosen_backend(torch.empty(0, device=self.device), torch.float32, loss=True)
 
     @property
     def interpreted(self) -> bool:
-        return describe(self.device, torch.float32).endswith("interpreted")
+        return describe(self.device, torch.float32, loss=True).endswith("interpreted")
 
     def run(self, function: Callable[[Any], Any], jobs: Sequence[Any]) -> Iterator[Outcome]:
         """One job at a time, in order."""

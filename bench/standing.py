@@ -73,6 +73,10 @@ def verdict(row: Row, other: Row | None, paired: bool = True) -> str | None:
 
 
 def best_peer(rows: list[Row]) -> Row | None:
-    peers = [r for r in rows if r.seconds and r.contender != OURS and not is_yardstick(r.contender)]
+    peers = [
+        r
+        for r in rows
+        if r.seconds and not r.contender.startswith(OURS) and not is_yardstick(r.contender)
+    ]
     peers = [row for row in peers if not is_approximate(row.contender)]
     return min(peers, key=lambda row: row.seconds or 0.0, default=None)

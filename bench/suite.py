@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from nlm.bench.case import COMPILED, EAGER, OURS, SAMPLED, Case, Entrant, is_yardstick
+from nlm.bench.case import COMPILED, EAGER, OURS, ROUTES, SAMPLED, Case, Entrant, is_yardstick
 from nlm.bench.cases import COMPILED_BY_DEFAULT, CPU_CASES, GPU_CASES
 from nlm.bench.ceilings import measure_ceilings
 from nlm.bench.dry_run import Variant
@@ -47,7 +47,7 @@ def job_for(case: Case, effort: str, runner: Runner) -> Job:
     listed = case in GPU_CASES or case in CPU_CASES
     if effort == QUICK or runner.interpreted:
         wanted = (EAGER, OURS, SAMPLED) if case.sampled_backward else (EAGER, OURS)
-        names = [name for name in names if name in wanted or is_yardstick(name)]
+        names = [name for name in names if name in (*wanted, *ROUTES) or is_yardstick(name)]
     elif effort == DEFAULT and listed and case.name not in COMPILED_BY_DEFAULT:
         names = [name for name in names if name != COMPILED]
     seconds = None if runner.interpreted else SECONDS[effort][gpu]

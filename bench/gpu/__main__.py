@@ -5,14 +5,17 @@ import json
 import os
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import torch
 
 import nlm
 from nlm.bench.environment import describe_environment
+from nlm.bench.gpu.report import Report
 from nlm.bench.gpu.stages import Stages
 from nlm.bench.ops import OPS
+from nlm.bench.report.text import literal
 from nlm.system.files import save_text
 
 RECORDS = ("tests.json", "untuned.json", "results.json")  # these say where they were made
@@ -20,11 +23,11 @@ FILES = ("summary.md", "tiles.json", "log.txt", *RECORDS)
 # Each stage's share of the time. What one leaves goes to those after it.
 SHARES = {
     "doctor": 7,
-    "compile": 8,
-    "test": 25,
-    "untuned": 12,
-    "tune": 13,
-    "benchmark": 30,
+    "untuned": 33,
+    "compile": 7,
+    "test": 20,
+    "tune": 10,
+    "benchmark": 18,
     "profile": 5,
 }
 
@@ -50,7 +53,12 @@ def run_stages(stages: Stages, names: list[str], end: float) -> int:
     shares = {stage: share for stage, share in SHARES.items() if stage in names}
     for stage in list(shares):
         now = time.monotonic()
-        report = getattr(stages, stage)(now + (end - now) * shares[stage] / sum(shares.values()))
+        deadline = now + (end - now) * shares[stage] / sum(shares.values())
+        try:
+            report = getattr(stages, stage)(deadline)
+        except Exception as error:  # noqa: BLE001 (the stage has failed, and the others still run)
+            traceback.print_exc()
+            report = Report(f"{literal(repr(error))}; log.txt has the traceback.", failed=True)
         del shares[stage]
         failed, left = failed or report.failed, left + report.left
         sections.append(report.section(stage))

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from nlm.bench.case import Case
-from nlm.bench.cases import GPU_CASES, QUICK, shrink
+from nlm.bench.cases import GPU_CASES, HEADLINE_CASES, QUICK, shrink
 from nlm.bench.dry_run import Variant
 from nlm.bench.gpu import tests
 from nlm.bench.gpu.report import Report
@@ -110,7 +110,7 @@ class Stages:
         return report._replace(left=len(self._cases_to_tune()))
 
     def _bench(
-        self, deadline: float, cases: list[Case], effort: str, path: Path, tuned: bool
+        self, deadline: float, cases: list[Case], effort: list[str], path: Path, tuned: bool
     ) -> Report:
         """Add the cases that `path` lacks to it, or fail if it still has none."""
 
@@ -123,7 +123,7 @@ class Stages:
             part, wanted = Path(folder, path.name), unmeasured()
             wanted = wanted if set(wanted) & set(self.feasible) else []
             out = part if path.exists() else path  # which a kill then leaves in place
-            report = self._on_cases(deadline, wanted, "bench", effort, "--out", out, tuned=tuned)
+            report = self._on_cases(deadline, wanted, "bench", *effort, "--out", out, tuned=tuned)
             if part.exists():
                 save_json(path, merged(load_results(path), load_results(part)).as_json())
         left = len(set(unmeasured()) & set(self.feasible))
@@ -131,13 +131,14 @@ class Stages:
         return Report(report.text, report.failed or nothing, left)
 
     def untuned(self, deadline: float) -> Report:
-        """What a user gets who has only installed nlm, in each op's first case."""
-        firsts = {case.op: case for case in reversed(self.feasible)}.values()
-        cases = [case for case in self.feasible if case in firsts]
-        return self._bench(deadline, cases, "--quick", self.folder / "untuned.json", tuned=False)
+        """The headline cases beside their peers, as a user gets them who has only installed nlm."""
+        cases = [case for case in self.cases if case in HEADLINE_CASES] or self.feasible[:1]
+        return self._bench(
+            deadline, cases, ["--quick"] * self.tiny, self.folder / "untuned.json", tuned=False
+        )
 
     def benchmark(self, deadline: float) -> Report:
-        path, effort = self.folder / "results.json", "--quick" if self.tiny else "--full"
+        path, effort = self.folder / "results.json", ["--quick" if self.tiny else "--full"]
         report = self._bench(deadline, self.cases, effort, path, tuned=True)
         if path.exists() and importlib.util.find_spec("matplotlib"):
             page = self._nlm(

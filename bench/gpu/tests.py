@@ -21,6 +21,7 @@ from nlm.system.files import save_json
 FORMAT = 1
 SUITE = (
     "tests/contract",
+    "tests/deferred",
     "tests/functional",
     "tests/kernels/test_every_tile.py",
     "tests/kernels/test_strategies.py",

@@ -56,7 +56,7 @@ def _model(case: Case, tensors: Tensors) -> Any:
     for name in _shapes(case):
         _set_weight(model.model.get_submodule(name), tensors[name])
     _set_weight(model.lm_head, tensors["embed_tokens"])
-    return model.train()
+    return model.train(case.backward)
 
 
 def _loss(convert: bool, case: Case, tensors: Tensors) -> Forward:

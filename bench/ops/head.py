@@ -11,6 +11,8 @@ from torch.nn.functional import cross_entropy
 import nlm
 from nlm import functional
 from nlm.bench.case import (
+    BY_CUBLAS,
+    BY_FUSED_GEMM,
     COMPILED,
     FLOOR,
     SAMPLED,
@@ -18,6 +20,7 @@ from nlm.bench.case import (
     Forward,
     Op,
     Peer,
+    Step,
     Tensors,
     Values,
     Work,
@@ -28,6 +31,9 @@ from nlm.bench.check import in_float64
 from nlm.bench.ops import head_check as check
 from nlm.bench.ops import head_peers as peers
 from nlm.common import onednn
+from nlm.functional.backends import takes_kernels
+from nlm.kernels.runtime.gpus import gpu_of
+from nlm.kernels.runtime.tiles import force, look_up
 from nlm.reference import exact, plain
 
 LOSS, LOGPROBS, KL = "linear_cross_entropy", "linear_logprobs", "linear_kl_div"
@@ -104,6 +110,21 @@ def bare_gemms(case: Case, tensors: Tensors) -> Forward:
     return products
 
 
+def by_route(case: Case, tensors: Tensors, cublas: bool) -> Step:
+    """The loss on one route, whichever this GPU takes by default."""
+    x = tensors["input"]
+    if not takes_kernels(x, x.dtype, loss=True):
+        raise NotImplementedError("the fallback has no routes")
+    from nlm.kernels.head.tiling import AFTER_CUBLAS, loss_candidates, loss_problem
+
+    gpu, problem = gpu_of(x.device), loss_problem(x.dtype, case.features, case.softcap)
+    ranked = (look_up(loss_candidates, gpu, problem), *loss_candidates(gpu, problem))
+    tiles = [tile for tile in ranked if (tile == AFTER_CUBLAS) == cublas]
+    if not tiles:
+        raise NotImplementedError("Triton does not use this GPU's tensor cores")
+    return force(tiles[0], problem)(stepper(ours(case, tensors), tensors))
+
+
 def sampled(case: Case, tensors: Tensors) -> Forward:
     options: dict[str, Any] = {**tensors, **check.options_of(case)}
     options["memory_budget"] = case.memory_budget
@@ -151,6 +172,8 @@ OPS = (
         LOSS,
         "loss",
         check.in_pieces(check.losses, summed=True),
+        Peer(BY_FUSED_GEMM, functools.partial(by_route, cublas=False), gpu_only=True),
+        Peer(BY_CUBLAS, functools.partial(by_route, cublas=True), gpu_only=True),
         _peer("PyTorch, chunked", peers.torch_chunked, gpu_only=False),
         _peer("Liger", peers.liger),
         _peer("Liger, large chunks", peers.liger, chunk_mem_const=16),

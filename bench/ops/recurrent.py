@@ -83,7 +83,8 @@ def _state(tensors: Tensors) -> list[Tensor]:
 
 
 def _called(library: Any, case: Case, tensors: Tensors) -> Forward:
-    module, state = filled(_module(library, case), tensors), _state(tensors)
+    # In training mode cuDNN also fills a reserve for backward.
+    module, state = filled(_module(library, case), tensors).train(case.backward), _state(tensors)
     x, hx = tensors["input"], tuple(state) if len(state) > 1 else state[0]
     if case.op in STEPS:
         return functools.partial(module, x, hx)

@@ -15,7 +15,7 @@ HEADLINES = {
     "llama3-8b": "Llama 3 8B's loss",
     "gemma2-2b": "Gemma 2 2B's loss",
     "sample-1-graph": "sampling one token",
-    "flashrnn-lstm": "an LSTM of 768 over 1,024 steps",
+    "flashrnn-float16-lstm": "a float16 LSTM of 768 over 1,024 steps",
     "llama-270m": "a 270M model with a vocabulary of 262,144, converted",
     "scan": "Mamba's scan",
     "lstm-lm": "a training step of an LSTM model",

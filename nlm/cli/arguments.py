@@ -130,7 +130,7 @@ def open_device(name: str | None) -> tuple[torch.device, str]:
     except RuntimeError as error:
         raise UsageError(f"--device is {name}: {error}") from error
     try:
-        return device, describe(device, torch.float32)
+        return device, describe(device, torch.float32, loss=True)
     except (RuntimeError, ValueError) as error:
         raise UsageError(str(error)) from error
 

@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from nlm.bench import cases, suite
-from nlm.bench.case import Case
+from nlm.bench.case import ROUTES, Case
 from nlm.bench.compare import Change, check_comparable, compare, timed_cases
 from nlm.bench.environment import describe_environment
-from nlm.bench.measure import ran
+from nlm.bench.measure import EXCUSED, ran
 from nlm.bench.memory import require_room
 from nlm.bench.ops import OPS
 from nlm.bench.report import tables
@@ -138,6 +138,8 @@ def run(options: argparse.Namespace) -> int:
         from nlm.bench.report.page import page
 
         save_text(options.html, page(results, changes))
-    ours = [] if options.load else [row_of(rows) for rows in results.cases.values()]
-    failed = any(not ran(row) and not row.note.startswith("not run") for row in ours)
+    cases = [] if options.load else list(results.cases.values())
+    failed = any(not ran(row) and not row.note.startswith("not run") for row in map(row_of, cases))
+    routes = (row for rows in cases for row in rows if row.contender in ROUTES)
+    failed |= any(not ran(row) and not row.note.startswith(EXCUSED) for row in routes)
     return int(failed or any(change.is_regression for change in changes))

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
+from nlm import torch_private
 from nlm.bench import doctor
 from nlm.bench.case import DTYPES
-from nlm.bench.environment import device_name, versions
+from nlm.bench.environment import device_name, untested, versions
+from nlm.bench.ops.head import LOSS
 from nlm.bench.report.text import figure, literal, markdown
 from nlm.cli.arguments import UsageError, add_common, add_op, open_device
 from nlm.cli.progress import Progress
-from nlm.functional.backends import HAS_TRITON, chosen_backend, describe, explain
+from nlm.functional.backends import HAS_TRITON, describe, explain, setting
 from nlm.kernels.runtime import tiles
 
 OPS = tuple(dict.fromkeys(case.op for case in doctor.CASES))
@@ -23,10 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser)
 
 
-def _backend(device: torch.device, dtype: str) -> dict[str, str]:
+def _backend(device: torch.device, op: str, dtype: str) -> dict[str, str]:
     try:
-        kind = getattr(torch, dtype)
-        return {"backend": describe(device, kind), "why": explain(device, kind)}
+        kind, loss = getattr(torch, dtype), op == LOSS
+        return {"backend": describe(device, kind, loss), "why": explain(device, kind, loss)}
     except (RuntimeError, TypeError, ValueError) as error:
         return {"backend": "none: it raises", "why": str(error)}
 
@@ -45,11 +47,11 @@ def _layers_note(device: torch.device) -> str:
     from nlm.functional.recurrent.self_check import SWITCH, forced, why_opt_in
 
     try:
-        setting = forced()
+        switch = forced()
     except ValueError as error:
         raise UsageError(str(error)) from error
-    if setting is not None:
-        return f"; {SWITCH} turns the multi-SM kernel {'on' if setting else 'off'}"
+    if switch is not None:
+        return f"; {SWITCH} turns the multi-SM kernel {'on' if switch else 'off'}"
     if where := why_opt_in(device):
         return f"; {where}, large layers launch for each step unless {SWITCH}=1"
     return ""
@@ -57,6 +59,7 @@ def _layers_note(device: torch.device) -> str:
 
 def _as_text(report: dict[str, Any]) -> str:
     lines = [", ".join(f"{name} {version}" for name, version in report["versions"].items())]
+    lines += report["notes"]
     lines += [f"Device: {report['device']}", *(f"Tuned tiles: {t}" for t in report["tables"])]
     groups: dict[tuple[str, str], tuple[dict, dict]] = {}
     for op, by_dtype in report["backends"].items():
@@ -85,9 +88,9 @@ def run(options: argparse.Namespace) -> int:
         device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     ops = [op for op in OPS if options.op in (None, op)]
     backends = {
-        op: {dtype: _backend(device, dtype) for dtype in (*DTYPES, "float64")} for op in ops
+        op: {dtype: _backend(device, op, dtype) for dtype in (*DTYPES, "float64")} for op in ops
     }
-    usual = _backend(device, "float32")["backend"]
+    usual = _backend(device, LOSS, "float32")["backend"]
     on_gpu = usual.startswith("triton") and device.type == "cuda"
     if on_gpu and explain(device, torch.float32) == "the GPU is supported":
         for op in {"rnn", "gru", "lstm"} & set(ops):
@@ -96,7 +99,7 @@ def run(options: argparse.Namespace) -> int:
 
     cpu = torch.device("cpu")
     if on_gpu:  # with the user's own setting, under which a split layer checks itself
-        routes = {"GPU": (chosen_backend(torch.empty(0, device=device), torch.float32), device)}
+        routes = {"GPU": (setting(), device)}
     else:
         routes = {"fallback": ("torch", device if device.type == "cuda" else cpu)}
         routes |= {"interpreter": ("triton", cpu)} if HAS_TRITON else {}
@@ -107,6 +110,8 @@ def run(options: argparse.Namespace) -> int:
             checks.append(check._asdict() | {"on": where})
             progress.show(len(checks), check.name)
     report: dict[str, Any] = {"versions": versions(), "device": device_name(device)}
+    lost = [f"torch lacks {name}, so {cost}" for name, cost in torch_private.lost.items()]
+    report["notes"] = untested(report["versions"]) + lost
     report |= {"tables": _tables(device), "backends": backends, "checks": checks}
     print(json.dumps(report) if options.json else _as_text(report))
     return int(usual.startswith("none") or any(check["failure"] for check in checks))

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nlm.bench import tune
-from nlm.bench.measure import ran
+from nlm.bench.measure import EXCUSED, ran
 from nlm.bench.memory import needed_bytes, require_room
 from nlm.bench.ops import OPS
 from nlm.bench.report.text import duration, figure, markdown
@@ -18,8 +18,6 @@ from nlm.kernels.runtime import tiles
 from nlm.kernels.runtime.gpus import gpu_of
 from nlm.system.files import save_json
 from nlm.system.memory import capacity
-
-EXCUSED = ("not run", "unsupported")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

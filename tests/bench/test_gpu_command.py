@@ -6,12 +6,15 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from nlm.bench.cases import GPU_CASES
+from nlm.bench.cases import GPU_CASES, HEADLINE_CASES, shrink
 from nlm.bench.gpu import __main__ as visit
 from nlm.bench.gpu import stages, tests
 from nlm.bench.measure import ran
@@ -102,8 +105,38 @@ def test_what_only_a_gpu_can_show_comes_first_and_has_to_run():
     assert heading(others) == "## test: FAILED, 1 not run"
 
 
-def test_every_op_has_a_case_before_any_has_a_second():
-    assert {case.op for case in GPU_CASES[: len(OPS)]} == set(OPS)
+def test_the_headline_cases_lead_and_then_every_op_has_one():
+    assert GPU_CASES[:10] == HEADLINE_CASES and len(set(GPU_CASES)) == len(GPU_CASES)
+    assert [case.name for case in GPU_CASES[:3]] == ["llama3-8b", "flashrnn-float16-lstm", "gpt2"]
+    assert {"lstm_step", "linear_sample", "causal_lm"} < {case.op for case in HEADLINE_CASES}
+    assert {case.op for case in GPU_CASES[: 10 + len(OPS)]} == set(OPS)
+
+
+def test_the_headline_cases_meet_their_peers_before_anything_is_tuned(tmp_path, monkeypatch):
+    assert list(visit.SHARES)[:2] == ["doctor", "untuned"]
+    monkeypatch.setattr(stages, "needed_bytes", lambda case: 0)
+    run = stages.Stages(tmp_path, CPU, None, tiny=False)
+    with mock.patch.object(run, "_on_cases", return_value=stages.Report("")) as command:
+        run.untuned(0.0)
+    out = tmp_path / "untuned.json"
+    command.assert_called_once_with(0.0, HEADLINE_CASES, "bench", "--out", out, tuned=False)
+
+
+def test_a_stage_that_raises_has_failed_and_the_others_run(tmp_path):
+    run = mock.Mock(folder=tmp_path)
+    run.tune.side_effect, run.benchmark.return_value = KeyError("tile"), stages.Report("timed")
+    assert visit.run_stages(run, ["tune", "benchmark"], time.monotonic() + 60) == 1
+    summary = (tmp_path / "summary.md").read_text()
+    assert re.search("## tune: FAILED.*KeyError.*## benchmark: passed", summary, re.DOTALL)
+
+
+@pytest.mark.parametrize("name", ["flashrnn-lstm", "flashrnn-lstm-forward"])
+def test_a_peer_is_in_training_mode_only_if_it_has_a_backward(name):
+    case, modes = shrink(next(case for case in GPU_CASES if case.name == name)), []
+    op = OPS[case.op]
+    with register_module_forward_pre_hook(lambda module, _: modes.append(module.training)):
+        op.eager(case, op.tensors(case, CPU))()
+    assert modes == [case.backward]
 
 
 def test_a_command_that_outlasts_its_time_has_failed(tmp_path, monkeypatch):
