@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST_TRITON := $(VENV)/triton-3.6
 OLDEST_TORCH := $(VENV)/torch-2.10
+NEWEST := $(VENV)/newest
 PEERS := $(VENV)/peers
 PYTEST := -m pytest -n logical --maxprocesses 4 --dist worksteal
 
@@ -20,14 +21,19 @@ VERSION_BOUND := tests/contract/test_citizenship.py::test_meta_tensors \
 	tests/integrations/test_causal.py::test_one_compiled_graph \
 	tests/integrations/test_causal.py::test_logits_take_a_gradient_through_an_autograd_function \
 	tests/bench/test_tune.py \
+	tests/deferred/test_cuda_graphs.py \
 	tests/deferred/test_losses.py \
+	tests/package/test_torch_private.py \
 	tests/integrations/test_deployment.py
+
+# The README's doctests are among the quick tests. This is the script that it names.
+README_EXAMPLES := tests/package/test_examples.py::test_converting_a_gpt
 
 # `make gpu` installs nothing. It takes the environment above if that exists, else the system's.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 RESULTS ?= gpu-results
 
-.PHONY: demo check test test-oldest lint gpu
+.PHONY: demo check test test-oldest test-newest lint gpu
 
 demo: $(READY)
 	$(BIN)/nlm train
@@ -41,6 +47,14 @@ test: $(READY) $(OLDEST_TRITON)/.ready $(PEERS)/.ready
 
 test-oldest: $(OLDEST_TORCH)/.ready
 	$(OLDEST_TORCH)/bin/python $(PYTEST) $(QUICK) $(VERSION_BOUND) $(ARGS)
+
+# It upgrades at every run, so that a new release of torch or Triton is met as soon as it is out.
+test-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --upgrade --requirement .ci/requirements-newest.txt \
+		--editable ".[tools,transformers]"
+	$(NEWEST)/bin/python -m nlm doctor
+	$(NEWEST)/bin/python $(PYTEST) $(QUICK) $(VERSION_BOUND) $(README_EXAMPLES) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -41,7 +41,8 @@ def _describe(values: Any, signature: list, tensors: list[Tensor]) -> bool:
 
 
 def _matmul_settings() -> tuple:
-    matmul, rnn = torch.backends.cuda.matmul, torch.backends.cudnn.rnn
+    matmul = torch.backends.cuda.matmul
+    rnn: Any = torch.backends.cudnn.rnn
     return matmul.fp32_precision, rnn.fp32_precision, matmul.allow_fp16_accumulation
 
 

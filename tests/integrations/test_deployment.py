@@ -16,6 +16,8 @@ from tests.integrations.test_convert import MODULES
 from tests.integrations.tiny import batch, model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+HAS_JIT = hasattr(torch.jit, "trace")
+needs_jit = pytest.mark.skipif(not HAS_JIT, reason="torch 2.16 has no jit.trace or jit.script")
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +63,8 @@ def test_every_job_works_after_reverting():
         wanted = model(X) + 0
         assert_close(nlm.revert(model)(X), wanted)
     assert calls == [1, 1] and model.again is model.rnn and type(model.out) is nn.Linear
-    assert_close((torch.fx.symbolic_trace(model)(X), torch.jit.script(model)(X)), (wanted,) * 2)
+    for tool in (torch.fx.symbolic_trace, *([torch.jit.script] if HAS_JIT else [])):
+        assert_close(tool(model)(X), wanted)
     quantised = torch.ao.quantization.quantize_dynamic(model)
     assert "quantized" in type(quantised.rnn).__module__
     assert_close(quantised(X), wanted, rtol=0, atol=0.05)
@@ -124,12 +127,13 @@ def test_exports_of_a_plain_layer_hold_no_op_of_nlms(name, kernels):
     make, x = PLAIN[name]
     layer, x = make().eval().to(kernels.device), x.to(kernels.device)
     programs = [torch.export.export(layer, (x,), strict=strict) for strict in (False, True)]
-    traced = torch.jit.trace(layer, x, check_trace=False)
+    traces = [torch.jit.trace(layer, x, check_trace=False)] if HAS_JIT else []
     assert not kernels.launched and not any("ops.nlm" in p.graph_module.code for p in programs)
-    for exported in (traced, *(program.module() for program in programs)):
+    for exported in (*traces, *(program.module() for program in programs)):
         assert_close(exported(x), layer(x), rtol=1e-3, atol=1e-3, allow_subclasses=True)
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_trace_takes_another_length(dtype):
@@ -160,12 +164,16 @@ def test_an_lstm_in_onnxruntime(tmp_path, dynamo):
 
 def test_tools_that_cannot_work_name_the_way_out():
     for job in (
-        torch.jit.script,
+        *([torch.jit.script] if HAS_JIT else []),
         torch.fx.symbolic_trace,
         lambda model: call_for_per_sample_grads(model.rnn, batch_size=3)(X),
     ):
         with pytest.raises((RuntimeError, TypeError), match=r"nlm\.revert"):
             job(converted())
+
+
+@needs_jit
+def test_a_trace_of_nlms_own_options_warns_that_it_has_one_length():
     with pytest.warns(torch.jit.TracerWarning, match="only this sequence length"):
         torch.jit.trace(Model(layer_norm=True), X)
 

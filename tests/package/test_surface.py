@@ -102,8 +102,8 @@ LAYERS = [
     "deferred",
     "functional",
     "fallback",
-    "common",
     "kernels",
+    "common",
     "compat",
     "torch_private",
     "system",
@@ -230,15 +230,24 @@ def test_importing_nlm_loads_neither_triton_nor_the_commands():
     assert not loaded & {"transformers", "torch._dynamo", "torch.distributed.tensor"}
 
 
+def imported_by(path):
+    """Every name in full, so that `from a import b` reads `a.b`."""
+    nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+    return " ".join(
+        f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    )
+
+
 @pytest.mark.parametrize("layer", [*LAYERS, "reference"])
 def test_imports_point_one_way(layer):
     allowed = {layer} if layer == "reference" else {*LAYERS[LAYERS.index(layer) :], "reference"}
     paths = [*(ROOT / "nlm" / layer).resolve().rglob("*.py"), *ROOT.glob(f"nlm/{layer}.py")]
     assert paths
     for path in paths:
-        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        imports = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
-        assert set(re.findall(r"\bnlm\.(\w+)", " ".join(imports))) <= allowed, path
+        assert set(re.findall(r"\bnlm\.(?!__version__)(\w+)", imported_by(path))) <= allowed, path
 
 
 def test_private_names_of_torch_are_used_in_one_module():
@@ -247,5 +256,7 @@ def test_private_names_of_torch_are_used_in_one_module():
     paths = (
         path for folder in ("nlm", "kernels", "bench") for path in ROOT.glob(f"{folder}/**/*.py")
     )
-    users = {path.name for path in paths if re.search(pattern, path.read_text(encoding="utf-8"))}
+    users = {
+        p.name for p in paths if re.search(pattern, f"{p.read_text('utf-8')} {imported_by(p)}")
+    }
     assert users == {"torch_private.py"}
