@@ -42,6 +42,17 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A T4 has kernels only for the loss, and the "triton" backend refuses the other ops."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if GPU and torch.cuda.get_device_capability() == (7, 5) and "sm_80 or later" in str(error):
+            pytest.skip("this op has no kernels for sm_75")
+        raise
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_tuned_cache(tmp_path_factory):
     with mock.patch.dict(os.environ, NLM_CACHE=str(tmp_path_factory.mktemp("cache"))):
