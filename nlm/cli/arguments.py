@@ -4,8 +4,9 @@ import argparse
 import importlib.util
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -93,6 +94,21 @@ def tuned_table() -> Path | None:
 def require_library(name: str, purpose: str) -> None:
     if importlib.util.find_spec(name) is None:
         raise UsageError(f"{purpose} needs {name}, of nlm's `tools` extra: pip install {name}")
+
+
+class _StoreIfGiven(argparse.Action):
+    """argparse also stores an absent positional, which would erase the flag of its name."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+        if values is not None:
+            setattr(namespace, self.dest, values)
+
+
+def add_op(parser: argparse.ArgumentParser, ops: Collection[str], about: str) -> None:
+    """The op, by position or as `--op`."""
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("op", nargs="?", choices=ops, action=_StoreIfGiven, help=about)
+    either.add_argument("--op", choices=ops, metavar="OP", help="the same, as a flag")
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:

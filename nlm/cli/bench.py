@@ -21,6 +21,7 @@ from nlm.cli import selection
 from nlm.cli.arguments import (
     UsageError,
     add_common,
+    add_op,
     check_outputs,
     portion,
     require_library,
@@ -33,7 +34,7 @@ GPU_SECONDS = 285.0  # the default suite's limit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--op", choices=OPS, help="only this op")
+    add_op(parser, OPS, "only this op")
     selection.add_selection(parser)
     parser.add_argument(
         "--sampled-backward", type=portion, metavar="SHARE", help="also time the loss with this"

@@ -10,7 +10,7 @@ from nlm.bench import doctor
 from nlm.bench.case import DTYPES
 from nlm.bench.environment import device_name, versions
 from nlm.bench.report.text import figure, literal, markdown
-from nlm.cli.arguments import UsageError, add_common, open_device
+from nlm.cli.arguments import UsageError, add_common, add_op, open_device
 from nlm.cli.progress import Progress
 from nlm.functional.backends import HAS_TRITON, chosen_backend, describe, explain
 from nlm.kernels.runtime import tiles
@@ -19,7 +19,7 @@ OPS = tuple(dict.fromkeys(case.op for case in doctor.CASES))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--op", choices=OPS, help="only this op")
+    add_op(parser, OPS, "only this op")
     add_common(parser)
 
 

@@ -20,13 +20,13 @@ from nlm.bench.report.tables import work_in_words
 from nlm.bench.report.text import heading, literal
 from nlm.bench.suite import is_missing
 from nlm.cli import selection
-from nlm.cli.arguments import UsageError, add_common, check_outputs, tuned_table
+from nlm.cli.arguments import UsageError, add_common, add_op, check_outputs, tuned_table
 from nlm.functional.backends import HAS_TRITON
 from nlm.kernels.runtime.gpus import TARGETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("op", nargs="?", choices=OPS, help="(default: linear_cross_entropy)")
+    add_op(parser, OPS, "(default: linear_cross_entropy)")
     selection.add_selection(parser)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--trace", type=Path, metavar="FILE", help="(default: a temporary file)")

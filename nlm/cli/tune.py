@@ -12,7 +12,7 @@ from nlm.bench.memory import needed_bytes, require_room
 from nlm.bench.ops import OPS
 from nlm.bench.report.text import duration, figure, markdown
 from nlm.cli import selection
-from nlm.cli.arguments import UsageError, add_common, check_outputs
+from nlm.cli.arguments import UsageError, add_common, add_op, check_outputs
 from nlm.cli.progress import Progress
 from nlm.kernels.runtime import tiles
 from nlm.kernels.runtime.gpus import gpu_of
@@ -23,7 +23,7 @@ EXCUSED = ("not run", "unsupported")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--op", choices=OPS, help="only this op")
+    add_op(parser, OPS, "only this op")
     selection.add_selection(parser)
     parser.add_argument("--out", type=Path, metavar="FILE", help="add to this table, not the cache")
     selection.add_limits(parser)

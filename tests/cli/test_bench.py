@@ -60,6 +60,19 @@ def test_what_is_left_out_is_a_row_that_says_so(command, monkeypatch):
     assert status == 0 and "not run: out of time" in out
 
 
+@pytest.mark.parametrize("name", ["bench", "profile", "tune", "doctor"])
+def test_an_op_is_given_by_position_or_by_flag(name, capsys):
+    def op_of(line):
+        return make_parser().parse_args([name, *line.split()]).op
+
+    lines = ("lstm", "--op lstm", "--json lstm", "lstm --json", "--op lstm --json", "--json")
+    assert [op_of(line) for line in lines] == ["lstm"] * 5 + [None]
+    for line, cause in (("lstm --op gru", "not allowed with"), ("lsmt", "invalid choice")):
+        with pytest.raises(SystemExit):
+            op_of(line)
+        assert cause in capsys.readouterr().err
+
+
 def test_launch_bound_shapes_are_timed_both_ways_on_a_gpu():
     def chosen(line):
         return selection.select(make_parser().parse_args(line.split()), gpu=True)
