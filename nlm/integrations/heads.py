@@ -2,11 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from nlm import torch_private
 from nlm.deferred.linear import deferred_linear
@@ -14,6 +16,27 @@ from nlm.deferred.settings import ModelCall, Settings
 from nlm.layers.deferred import DeferredLinear
 
 LEAST_VOCABULARY = 1000  # for a layer to look like a head where no embedding has its size
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.forwards: dict[nn.Module, Callable] = {}  # of the heads that this thread defers
+
+
+_thread = _Thread()
+_open_calls: Counter[nn.Module] = Counter()  # on each head, in all threads
+_lock = threading.Lock()
+
+
+def _forward(head: nn.Module, input: Tensor) -> Tensor:
+    """It stands in for the head's own while any thread defers that head."""
+    return _thread.forwards.get(head, type(head).forward)(head, input)
+
+
+def _is_replaced(head: nn.Module) -> bool:
+    forward = vars(head).get("forward")
+    theirs = forward is not None and getattr(forward, "func", None) is not _forward
+    return theirs or torch_private.call_override(head) is not None
 
 
 def is_linear(module: Any) -> bool:
@@ -31,7 +54,7 @@ def why_not(head: nn.Module) -> str | None:
     if not (linears := linears_of(head)):
         kind = type(head)
         return f"its head is a {kind.__module__}.{kind.__name__}, and no plain nn.Linear"
-    if any("forward" in vars(each) or torch_private.call_override(each) for each in linears):
+    if any(_is_replaced(each) for each in linears):
         return "its head's forward has been replaced"
     return None
 
@@ -45,9 +68,8 @@ def likely_heads(model: nn.Module) -> list[str]:
 
 
 def is_deferring(head: nn.Module) -> bool:
-    """Whether an outer call has put `deferring` on it already."""
-    forwards = (vars(each).get("forward") for each in linears_of(head))
-    return any(getattr(forward, "func", None) is deferred_linear for forward in forwards)
+    """Whether an outer call in this thread has put `deferring` on it already."""
+    return any(each in _thread.forwards for each in linears_of(head))
 
 
 def _is_freed_early(model: nn.Module, head: nn.Module) -> bool:
@@ -62,16 +84,24 @@ def _is_freed_early(model: nn.Module, head: nn.Module) -> bool:
 
 @contextmanager
 def deferring(model: Any, settings: Settings, call: ModelCall) -> Iterator[None]:
-    """The head's class stays as it is, and it is called as ever, with its hooks."""
-    linears = linears_of(model.get_output_embeddings())
-    for each in linears:
-        each.forward = functools.partial(
-            deferred_linear, each, settings=settings, model_call=call,
-            copies=_is_freed_early(model, each),
-        )  # fmt: skip
+    """The head's class stays as it is, and it is called as ever, with its hooks. Other threads
+    get its usual logits meanwhile."""
+    linears, outer = linears_of(model.get_output_embeddings()), _thread.forwards
+    options: dict[str, Any] = {"settings": settings, "model_call": call}
+    _thread.forwards = outer | {
+        each: functools.partial(deferred_linear, **options, copies=_is_freed_early(model, each))
+        for each in linears
+    }
+    with _lock:
+        _open_calls.update(linears)
+        for each in linears:
+            each.forward = functools.partial(_forward, each)
     try:
         yield
     finally:
-        call.open = False
-        for each in linears:
-            vars(each).pop("forward", None)
+        call.open, _thread.forwards = False, outer
+        with _lock:
+            for each in linears:
+                _open_calls[each] -= 1
+                if not _open_calls[each]:
+                    del _open_calls[each], each.forward

@@ -32,9 +32,13 @@ def has_head(module: nn.Module) -> bool:
     return module.get_output_embeddings() is not None
 
 
-def why_not(model: Any) -> str | None:
+def takes_labels(model: nn.Module) -> bool:
     parameters = inspect.signature(type(model).forward).parameters.values()
-    if not any(each.name == "labels" or each.kind is each.VAR_KEYWORD for each in parameters):
+    return any(each.name == "labels" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def why_not(model: Any) -> str | None:
+    if not takes_labels(model):
         return "its forward takes no labels; name its head with head="
     if "forward" in vars(model):
         return "its forward has been replaced; convert it before it is dispatched or prepared"
@@ -88,7 +92,18 @@ def _fused_class(base: Any) -> type:
         own = usual.fget(self)
         return recorder.causal_loss if own is ForCausalLMLoss else own
 
+    def set_output_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """`resize_token_embeddings` makes a new head, which is to defer if the old one did."""
+        old = self.get_output_embeddings()
+        result = base.set_output_embeddings(self, *args, **kwargs)
+        new: Any = self.get_output_embeddings()
+        if type(new) is nn.Linear and isinstance(old, DeferredLinear):
+            new.__class__ = DeferredLinear
+            vars(new)["_nlm"] = old._nlm
+        return result
+
     members = {
+        "set_output_embeddings": set_output_embeddings,
         "forward": functools.wraps(plain)(forward),  # Trainer reads the signature
         "loss_function": property(loss_function, usual.fset) if records else usual,
         "__reduce_ex__": lambda self, protocol: (_blank, (base,), self.__getstate__()),

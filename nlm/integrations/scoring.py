@@ -2,30 +2,27 @@
 
 import contextlib
 import inspect
+import threading
 import warnings
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from nlm import torch_private
-from nlm.common.gemm import acc_dtype
-from nlm.deferred import fused
-from nlm.deferred.gradients import Fused, Results
 from nlm.deferred.settings import ModelCall, Settings
-from nlm.deferred.storage import Rows, Wrapper, rows_of
-from nlm.deferred.tensor import run_fused
-from nlm.functional.checks import check_shape, check_tensor
+from nlm.functional.checks import ArgumentError, check_shape, check_tensor
 from nlm.functional.head.arguments import check_ids, positive
 from nlm.functional.head.logprobs import LogProbs
-from nlm.functional.head.tokens import labels_of
 from nlm.integrations import heads, huggingface
+from nlm.integrations.counted_tokens import cache_in
+from nlm.integrations.loss_tracer import LossTracer
+from nlm.integrations.scorer import Scorer
 
-IGNORED = -100
 WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
 _warned_of_padding: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_stance_lock = threading.RLock()  # the compiler has one stance for all threads
 
 
 class Scores(LogProbs):
@@ -37,7 +34,7 @@ class Scores(LogProbs):
 @torch_private.disable_compiler
 def logprobs(
     model: nn.Module,
-    input_ids: Tensor,
+    input_ids: Tensor | None = None,
     labels: Tensor | None = None,
     *,
     temperature: float = 1.0,
@@ -45,14 +42,16 @@ def logprobs(
 ) -> LogProbs:
     """A Hugging Face model's log-probability of each label, by `linear_logprobs`.
 
-    `input_ids` and `labels` are (B, T) and aligned, as for the model's loss. The results are those
-    of `linear_logprobs`, and are 0 for a label of -100. For a causal model each is (B, T - 1), and
-    entry t scores `labels[:, t + 1]`. For a masked or encoder-decoder model, entry t scores
-    `labels[:, t]`. `.aux_loss` is a mixture of experts' auxiliary loss, or None.
+    `labels` are (B, T), as for the model's loss, and each score is the log-probability of the
+    target that the model's own cross-entropy uses. The results are those of `linear_logprobs`.
+    They are 0 for a label of -100, and for the first token of a packed document. If a causal model
+    shifts its labels, each is (B, T - 1), and entry t scores `labels[:, t + 1]`. Otherwise entry t
+    scores `labels[:, t]`, or `shift_labels[:, t]`. `.aux_loss` is a mixture of experts' auxiliary
+    loss, or None.
 
-    By default the labels are the ids, less any that an `attention_mask` hides or leaves first.
-    Other keywords go to the model. It need not be converted, and may be inside PEFT, DDP, FSDP or
-    DeepSpeed.
+    Without labels it scores the ids, less any that an `attention_mask` hides or leaves first.
+    Other keywords go to the model, and `inputs_embeds` may replace `input_ids`. The model need not
+    be converted, may be inside PEFT, DDP, FSDP or DeepSpeed, and may be shared by threads.
 
     >>> from transformers import LlamaConfig, LlamaForCausalLM
     >>> sizes = dict(hidden_size=8, intermediate_size=8, num_attention_heads=1, num_hidden_layers=1)
@@ -66,40 +65,71 @@ def logprobs(
             f"model is a {type(model).__name__}, and must be a causal language model, or a masked "
             "or encoder-decoder one"
         )
-    root: Any = model
-    while any(kind.__name__ in WRAPPERS for kind in type(root).__mro__):
-        root = root.module
-    check_tensor("input_ids", input_ids)
     causal = not (inner.config.is_encoder_decoder or _is_masked(inner))
-    if inner.config.is_encoder_decoder:
-        target, inputs = _for_decoder(inner, input_ids, labels, inputs)
-    else:
-        target = _targets(input_ids, labels, inputs, causal)
-        inputs = {"input_ids": input_ids} | inputs
+    targets = _checked_targets(inner, input_ids, labels, inputs)
+    if input_ids is not None:
+        inputs[inner.main_input_name if inner.config.is_encoder_decoder else "input_ids"] = (
+            input_ids
+        )
+    if not _is_masked(inner):
+        inputs.setdefault("use_cache", False)
     if causal:
         _warn_of_left_padding(inner, inputs)
-    settings, call = getattr(inner, "_nlm", None) or Settings(), ModelCall(True, "scoring")
-    if cause := heads.why_not(inner.get_output_embeddings()):
-        settings.report(cause, call.what)
+    scorer = Scorer(targets, inputs, causal, temperature)
 
-    def score(module: nn.Module, args: tuple, output: Any) -> dict[str, Tensor]:
-        """Inside the model's call, so that FSDP and DDP see the scores as its output."""
-        named = isinstance(output, dict)
-        logits = output["logits"] if named else output[int("labels" in inputs)]
-        logits, ids = _aligned(root, logits, target.to(logits.device), inputs)
-        results = _scores(logits.to(acc_dtype(logits.dtype)) / temperature, ids)
-        if causal and not isinstance(inputs.get("logits_to_keep"), Tensor):
-            results = [each[..., :-1].clone() for each in results]
-        aux_loss = output.get("aux_loss") if named else None
-        fields = dict(zip(LogProbs._fields, results, strict=True))
-        return fields | ({"aux_loss": aux_loss} if isinstance(aux_loss, Tensor) else {})
-
-    deferring = contextlib.nullcontext() if cause else heads.deferring(inner, settings, call)
-    with root.register_forward_hook(score, prepend=True), deferring:
-        fields = model(**({} if _is_masked(inner) else {"use_cache": False}) | inputs)
+    fields = {}
+    if labels is not None and huggingface.takes_labels(inner):
+        tracer = LossTracer(targets)
+        fields = _call(model, inner, scorer, tracer)
+        _warn_of_unused(tracer, inputs | targets)
+        # A model with a fused loss of its own hides its logits, and is called again without labels.
+        if not fields and cache_in(inputs) is not None:
+            raise ArgumentError("labels hide this model's logits; leave them or the cache out")
+    fields = fields or _call(model, inner, scorer, LossTracer({}))
+    if not fields:
+        raise TypeError(f"model is a {type(inner).__name__}, whose output has no logits")
     scores = Scores._make(fields[name] for name in LogProbs._fields)
     scores.aux_loss = fields.get("aux_loss")
     return scores
+
+
+def _call(model: nn.Module, inner: Any, scorer: Scorer, tracer: LossTracer) -> dict[str, Tensor]:
+    """It scores inside the call, so that FSDP and DDP see the scores as the model's output."""
+    root: Any = model
+    while any(kind.__name__ in WRAPPERS for kind in type(root).__mro__):
+        root = root.module
+    head, thread = inner.get_output_embeddings(), threading.get_ident()
+    settings, call = getattr(inner, "_nlm", None) or Settings(), ModelCall(True, "scoring")
+    if cause := heads.why_not(head):
+        settings.report(cause, call.what)
+    stack, tracing = contextlib.ExitStack(), contextlib.ExitStack()
+
+    def after_head(*_: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+            tracing.close()  # a model may call its head again
+            tracing.enter_context(tracer)
+
+    def after_model(module: nn.Module, args: tuple, output: Any) -> dict[str, Tensor] | None:
+        if threading.get_ident() != thread:
+            return None
+        tracing.close()
+        return scorer.fields(tracer.calls, module, output)
+
+    with stack, tracing:
+        if _is_compiled(root) or _is_compiled(inner):  # the compiler cannot defer logits
+            stack.enter_context(_stance_lock)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if not cause:
+            stack.enter_context(heads.deferring(inner, settings, call))
+        if tracer.arguments:
+            stack.enter_context(head.register_forward_hook(after_head))
+        stack.enter_context(root.register_forward_hook(after_model, prepend=True))
+        return model(**scorer.inputs | tracer.arguments)
+
+
+def _is_compiled(model: nn.Module) -> bool:
+    """In place, by `model.compile()` or `model.forward = torch.compile(model.forward)`."""
+    return bool(torch_private.call_override(model)) or hasattr(model.forward, "get_compiler_config")
 
 
 def _is_masked(model: Any) -> bool:
@@ -109,40 +139,51 @@ def _is_masked(model: Any) -> bool:
     return any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in names)
 
 
-def _for_decoder(
-    model: Any, source: Tensor, labels: Tensor | None, inputs: dict
-) -> tuple[Tensor, dict]:
-    if labels is None:
+def _checked_targets(
+    model: Any, input_ids: Tensor | None, labels: Tensor | None, inputs: dict
+) -> dict[str, Tensor]:
+    """Those of "labels" and "shift_labels" that are given, in int64. It takes the second out of
+    `inputs`."""
+    given = {"labels": labels, "shift_labels": inputs.pop("shift_labels", None)}
+    targets = {name: ids for name, ids in given.items() if ids is not None}
+    name, source = "input_ids", input_ids
+    if source is None and inputs.get("inputs_embeds") is not None:
+        name, source = (
+            "inputs_embeds",
+            check_tensor("inputs_embeds", inputs["inputs_embeds"])[..., 0],
+        )
+    if model.config.is_encoder_decoder and labels is None:
         raise ValueError("labels is None, and an encoder-decoder model needs its decoder's")
-    check_ids("labels", labels, source)
-    inputs = {model.main_input_name: source} | inputs
-    if "decoder_input_ids" not in inputs and "decoder_inputs_embeds" not in inputs:
-        # Without that method only its forward knows how to shift them, and takes a loss too.
-        shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-        inputs |= {"labels": labels} if shift is None else {"decoder_input_ids": shift(labels)}
-    return labels.long(), inputs
+    if model.config.is_encoder_decoder and source is None:  # such as input_features, by keyword
+        name, source = "labels", labels
+    source = check_tensor(name, source)
+    if not targets and input_ids is None:
+        raise ValueError("labels is None, and inputs_embeds has no ids to score")
+    for argument, ids in (targets or {"input_ids": source}).items():
+        check_ids(argument, ids, source)
+    if labels is not None and not model.config.is_encoder_decoder:
+        check_shape("labels", labels, source.shape, name)
+    if (flat := targets.get("shift_labels")) is not None and flat.numel() % len(source) == 0:
+        targets["shift_labels"] = flat.reshape(len(source), -1)
+    return {argument: ids.long() for argument, ids in targets.items()}
 
 
-def _targets(input_ids: Tensor, labels: Tensor | None, inputs: dict, causal: bool) -> Tensor:
-    """What each position predicts."""
-    if labels is None:
-        labels, mask = input_ids, inputs.get("attention_mask")
-        if mask is not None and mask.shape == labels.shape:
-            labels = labels.where((mask * mask.roll(int(causal), -1)).bool(), IGNORED)
-    check_ids("labels", labels, input_ids)
-    check_shape("labels", labels, input_ids.shape, "input_ids")
-    if not causal:
-        return labels.long()
-    following, positions = labels[..., 1:].long(), inputs.get("position_ids")
-    if positions is not None and positions.dim() <= 2 and positions.shape[-1] == labels.shape[-1]:
-        starts = (positions[..., 1:] == 0) | (positions[..., 1:] < positions[..., :-1])
-        following = following.masked_fill(starts.to(labels.device), IGNORED)  # of documents
-    return pad(following, (0, 1), value=IGNORED)
+def _warn_of_unused(tracer: LossTracer, inputs: dict) -> None:
+    texts = []
+    if tracer.lost_track and not tracer.calls:
+        texts.append("makes its targets in a way that nlm cannot follow; labels are read as usual")
+    for loss in tracer.calls[:1]:
+        if "shift_labels" in inputs and loss.argument != "shift_labels":
+            texts.append("does not use shift_labels, and nor do its scores")
+        if inputs.get("ignore_index", loss.ignore_index) != loss.ignore_index:
+            texts.append("does not use ignore_index, and nor do its scores")
+    for text in texts:
+        warnings.warn(f"this model's loss {text}", stacklevel=5)
 
 
 def _warn_of_left_padding(model: Any, inputs: dict) -> None:
     mask = inputs.get("attention_mask")
-    if mask is None or mask.dim() != 2 or inputs.get("position_ids") is not None:
+    if not isinstance(mask, Tensor) or mask.dim() != 2 or inputs.get("position_ids") is not None:
         return
     keys = vars(model.config.get_text_config())
     relative = any(word in key for key in keys for word in ("rope", "rotary", "alibi"))
@@ -155,39 +196,3 @@ def _warn_of_left_padding(model: Any, inputs: dict) -> None:
             stacklevel=5,
         )
         _warned_of_padding.add(model)
-
-
-def _aligned(model: Any, logits: Tensor, target: Tensor, inputs: dict) -> tuple[Tensor, Tensor]:
-    """`logits_to_keep` leaves positions out, and PEFT's prompt tuning puts some first."""
-    kept, T = inputs.get("logits_to_keep", 0), target.shape[-1]
-    if isinstance(kept, Tensor):
-        target = target[..., kept]
-    elif kept:
-        logits, target = logits[..., -min(kept, T) :, :], target[..., -kept:]
-    elif getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        logits = logits[..., -T:, :]
-    check_shape("labels", target, logits.shape[:-1], "the positions of the model's logits")
-    return logits, target
-
-
-def _scores(logits: Tensor, ids: Tensor) -> list[Tensor]:
-    def privately(rows: Rows) -> LogProbs | None:
-        if rows.axis != ids.dim() or rows.logits.recipe.log_scale is not None:
-            return None
-        return fused.score(rows, ids.flatten(), ids.flatten() != IGNORED)
-
-    if isinstance(logits, Wrapper):
-        with torch_private.without_subclass_overrides():
-            if found := run_fused(logits, privately):
-                *scores, argmax = (each.view(ids.shape) for each in found)
-                results = Results(scores, None, lambda real: _from_logits(real, ids)[:-1])
-                return [*Fused.apply(logits, rows_of(logits), results), argmax]
-    return _from_logits(logits, ids)
-
-
-def _from_logits(logits: Tensor, ids: Tensor) -> list[Tensor]:
-    ids, log_p = labels_of("labels", ids, IGNORED, logits.shape[-1]), logits.log_softmax(-1)
-    entropy = -(log_p.exp() * log_p.where(log_p > -torch.inf, 0)).sum(-1)
-    chosen = log_p.gather(-1, ids.clamp(min=0)[..., None])[..., 0]
-    results = (chosen, entropy, logits.logsumexp(-1), logits.argmax(-1))
-    return [each.where(ids >= 0, 0) for each in results]
