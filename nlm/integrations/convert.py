@@ -1,5 +1,7 @@
 """`nlm.convert`."""
 
+import dataclasses
+import enum
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -25,13 +27,23 @@ Head = nn.Module | str
 log = logging.getLogger("nlm")
 
 
+class _Default(enum.Enum):
+    KEEP = "the setting of an earlier call"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+KEEP = _Default.KEEP
+
+
 def convert(
     model: M,
     *,
     head: Head | Sequence[Head] | None = None,
     memory_budget: int | str | None = None,
-    strict: bool = False,
-    sampled_backward: float | None = None,
+    strict: bool | _Default = KEEP,
+    sampled_backward: float | None | _Default = KEEP,
 ) -> M:
     """Move `model` to nlm's layers, in place, and return it.
 
@@ -42,7 +54,11 @@ def convert(
 
     The "nlm" logger tells what was changed, and warns of what was left. With `strict`, anything
     that would be left raises `ValueError` and nothing is changed, and a training step that is not
-    fused raises `RuntimeError`.
+    fused raises `RuntimeError`. It cannot see a step that never calls `head`, as in
+    `F.linear(hidden, head.weight)`.
+
+    `strict` and `sampled_backward` start off. A later call keeps each setting that it leaves out,
+    and `strict=False` or `sampled_backward=None` switches one off again.
 
     >>> model = convert(nn.Sequential(nn.LSTM(8, 32), nn.Linear(32, 100)), head="1")
     >>> [type(module) for module in model]
@@ -50,7 +66,13 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, and must be a torch.nn.Module")
-    given = Settings(budget_in_bytes(memory_budget), strict, share_of(sampled_backward))
+    given: dict[str, Any] = {}
+    if memory_budget is not None:
+        given["budget"] = budget_in_bytes(memory_budget)
+    if strict is not KEEP:
+        given["strict"] = bool(strict)
+    if sampled_backward is not KEEP:
+        given["sampled_backward"] = share_of(sampled_backward)
     chosen = _heads_of(model, head)
     changes: dict[str, Callable[[], None]] = {}
     left, has_head = [], False
@@ -63,7 +85,10 @@ def convert(
             has_head = True
         elif huggingface.has_head(module):
             why, change = huggingface.why_not(module), functools.partial(_fuse, module, given)
-            if why and chosen:
+            own = module.get_output_embeddings()
+            if own in chosen and not heads.why_not(own):  # it needs no labels, and may be resized
+                why = None
+            elif why and chosen:
                 continue
             has_head = True
         else:
@@ -72,7 +97,7 @@ def convert(
             left.append(f"{name}: {why}")
         else:
             changes[name] = change
-    if left and strict:
+    if left and given.get("strict"):
         raise ValueError(f"nlm cannot convert {'; or '.join(left)}")
     for name, each in changes.items():
         each()
@@ -85,7 +110,7 @@ def convert(
         advice = " or ".join(f"head={name!r}" for name in likely)
         log.warning("nlm has fused no loss; to fuse this model's, convert it with %s", advice)
     elif not (changes or left):
-        level = logging.WARNING if strict else logging.INFO
+        level = logging.WARNING if given.get("strict") else logging.INFO
         log.log(level, "nlm found nothing to convert in %s", type(model).__name__)
     return model
 
@@ -124,14 +149,11 @@ def _swap(module: nn.Module) -> None:
     module.__class__ = OURS[type(module)]
 
 
-def _fuse(module: Any, given: Settings) -> None:
+def _fuse(module: Any, given: dict[str, Any]) -> None:
     """A second call keeps the settings that it does not give."""
     if huggingface.has_head(module):
         huggingface.fuse(module)
     else:
         module.__class__ = HEADS.get(type(module), type(module))
     old = getattr(module, "_nlm", None) or Settings()
-    module._nlm = Settings(
-        given.budget or old.budget, given.strict or old.strict,
-        given.sampled_backward or old.sampled_backward, set(old.warned),
-    )  # fmt: skip
+    module._nlm = dataclasses.replace(old, warned=set(old.warned), **given)

@@ -1,7 +1,8 @@
 """The fused loss of a Hugging Face causal model under `torch.compile`.
 
 The head gives a plain object that records the model's scaling and capping, and the model's
-`loss_function` turns that record into one fused call. Any other use builds the logits.
+`loss_function` turns that record into one fused call. The record knows its shape, dtype and device,
+and any other use builds the logits.
 """
 
 import inspect
@@ -24,6 +25,12 @@ LOSS_ARGUMENTS = {"logits", "labels", "vocab_size", "num_items_in_batch", "ignor
 LOSS_ARGUMENTS |= {"shift_labels", "source", "target", "kwargs"}
 # "mul" or "div" and a number, "to" and a dtype, or "tanh" and None.
 Step = tuple[str, Any]
+# What the logits share with the head's input, and so can tell without being built.
+LIKE_HIDDEN = {"device", "ndim", "layout", "is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu"}
+METHODS = {name for name in dir(Tensor) if callable(getattr(Tensor, name))}
+OPERATORS = ["eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "bool", "len", "getitem", "setitem"]
+OPERATORS += [r + op for op in ("add", "sub", "mul", "truediv", "pow", "matmul") for r in ("", "r")]
+IN_PLACE = {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "ipow": "pow_"}
 
 
 def suits(kind: type) -> bool:
@@ -94,7 +101,13 @@ class RecordedLogits:
         self.built: Tensor | None = None
         first = hidden.dtype if hidden.dtype == torch.float64 else cast or hidden.dtype
         self.dtype = [first, *(value for kind, value in steps if kind == "to")][-1]
-        self.shape, self.device = (*hidden.shape[:-1], source.head.weight.shape[0]), hidden.device
+        self.shape = hidden.shape[:-1] + source.head.weight.shape[:1]
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
 
     def autocast(self) -> torch.autocast:
         """As when the model called its head."""
@@ -135,19 +148,26 @@ class RecordedLogits:
             return ("to", args[0]) if widens else None
         kind = {"mul": "mul", "rmul": "mul", "div": "div", "truediv": "div"}.get(name.strip("_"))
         scales = isinstance(args[0], int | float) and 0 < args[0] < math.inf
-        in_place = name.endswith("_") and not name.startswith("__")
-        return (kind, args[0]) if kind and scales and not in_place else None
+        return (kind, args[0]) if kind and scales else None
 
     def _apply(self, name: str, *args: Any, **kwargs: Any) -> Any:
         step = self._step_of(name, args, kwargs) if self.built is None else None
-        if step is not None:
+        if step is None:
+            return getattr(self.build(f"it applies {name} to them"), name)(*args, **kwargs)
+        if name in ("mul_", "div_"):
+            self.steps = [*self.steps, step]
+        elif step[0] != "to" or step[1] != self.dtype:
             return RecordedLogits(self.source, self.hidden, self.cast, [*self.steps, step])
-        return getattr(self.build(f"it applies {name} to them"), name)(*args, **kwargs)
+        return self
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name in LIKE_HIDDEN:
+            return getattr(self.hidden, name)
+        if name.startswith("__") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        return lambda *args, **kwargs: self._apply(name, *args, **kwargs)
+        if name in METHODS:
+            return lambda *args, **kwargs: self._apply(name, *args, **kwargs)
+        return getattr(self.build(f"it reads their {name}"), name)
 
     @classmethod
     def __torch_function__(
@@ -165,8 +185,10 @@ def _operator(name: str) -> Callable[..., Any]:
     return lambda self, *args: self._apply(name, *args)
 
 
-for _name in ("mul", "rmul", "truediv", "add", "radd", "sub", "rsub", "neg", "getitem", "setitem"):
+for _name in OPERATORS:
     setattr(RecordedLogits, f"__{_name}__", _operator(f"__{_name}__"))
+for _name, _method in IN_PLACE.items():
+    setattr(RecordedLogits, f"__{_name}__", _operator(_method))
 
 
 def causal_loss(

@@ -43,7 +43,8 @@ def assert_same_step(plain, ours, **inputs):
 def test_loss_gradients_logits_and_scores(route, kind):
     plain, ours = (model.to(route.device) for model in twins(kind))
     inputs = {name: ids.to(route.device) for name, ids in batch().items()}
-    assert nlm.convert(ours, strict=True) is ours
+    # With a budget, a tiny model's loss is taken as a large one's is.
+    assert nlm.convert(ours, strict=True, memory_budget="1GiB") is ours
     assert_same_step(plain, ours, **inputs)
     assert ("nlm_exponentials" in route.launched) == route.kernels
     logits = plain(**inputs).logits
@@ -58,6 +59,12 @@ def test_loss_gradients_logits_and_scores(route, kind):
     assert_close(scores.entropy, theirs.entropy() * counted)
     assert_close(scores.logprobs, wanted)
     assert_close(gradients(ours, scores.logprobs.mean()), gradients(plain, wanted.mean()))
+
+
+def test_a_model_with_a_million_logits():
+    plain, ours = twins(vocab_size=32_003)
+    inputs = batch(4, 8)
+    assert_same_step(plain, nlm.convert(ours, strict=True), **inputs)
 
 
 def test_the_check_for_logits_can_fail():
@@ -192,6 +199,28 @@ def test_fusion_survives_a_new_head(kind):
     assert_same_step(plain, ours)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "without labels"])
+def test_a_named_head_still_defers_after_resizing(kind):
+    class NoLabels(transformers.LlamaForCausalLM):
+        def forward(self, input_ids):
+            return super().forward(input_ids)
+
+    plain = NoLabels(model_of().config) if kind == "without labels" else model_of(kind)
+    ours, ids = nlm.convert(copy.deepcopy(plain), head="lm_head", strict=True), batch()["input_ids"]
+
+    def step(model):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(V + 3, mean_resizing=False)
+        return gradients(model, torch.nn.functional.cross_entropy(model(ids).logits.mT, ids))
+
+    with no_logits():
+        found = step(ours)
+    assert_close(found, step(plain))
+    with pytest.raises(RuntimeError, match="applies sin"):
+        ours(ids).logits.sin()
+    assert type(nlm.revert(ours)) is type(plain) and type(ours.lm_head) is torch.nn.Linear
+
+
 @pytest.mark.parametrize(
     "change, cause",
     [
@@ -279,3 +308,41 @@ def test_a_graph_break_inside_the_model_is_right():
     torch.compiler.reset()
     compiled = torch.compile(nlm.convert(ours), backend="eager")
     assert_close(*(gradients(m, m(**batch()).loss)[0] for m in (compiled, plain)))
+
+
+def scaled_through_an_alias(z):
+    alias = z.float()
+    alias /= 4
+    return z
+
+
+def squared_through_an_alias(z):
+    alias = z
+    alias **= 2
+    return z
+
+
+@pytest.mark.usefixtures("may_build")
+@pytest.mark.parametrize(
+    "change, fused",
+    [
+        (lambda z: z / 4 if z.ndim == z.dim() == 3 and z.size(-1) == V else z, True),
+        (lambda z: z if z.is_cuda or z.shape.numel() == 0 else z / 4, True),
+        (lambda z: z if hasattr(z, "to_local") else z / 4, True),
+        (scaled_through_an_alias, True),
+        (squared_through_an_alias, False),
+        (lambda z: z if z.is_sparse else z.mT.mT / 4, False),
+        (lambda z: z + (z == z.amax(-1, keepdim=True)) + (z != 0) * (z > 1) / len(z), False),
+    ],
+)
+def test_compiled_logits_answer_as_real_ones_do(change, fused):
+    class Changed(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            logits = change(self.lm_head(self.model.embed_tokens(input_ids) * 500))
+            return {"loss": self.loss_function(logits, labels, V)}
+
+    torch.manual_seed(0)
+    plain = Changed(model_of(num_hidden_layers=0).config)
+    torch.compiler.reset()
+    ours = torch.compile(nlm.convert(copy.deepcopy(plain), strict=fused), backend="eager")
+    assert_close(ours(**batch())["loss"], plain(**batch())["loss"])

@@ -71,3 +71,23 @@ def test_wrong_arguments():
         nlm.convert({})
     with pytest.raises(ValueError, match="memory_budget is 'lots'"):
         nlm.convert(nn.Linear(1, 1), memory_budget="lots")
+
+
+def test_a_later_call_keeps_what_it_leaves_out_and_can_switch_it_off():
+    torch.manual_seed(0)
+    plain, x, target = nn.Linear(8, 4000), torch.randn(64, 8), torch.randint(4000, (64,))
+    head = copy.deepcopy(plain)
+
+    def is_exact():
+        losses = (nn.functional.cross_entropy(each(x), target) for each in (head, plain))
+        found, wanted = map(torch.autograd.grad, losses, (head.weight, plain.weight))
+        return torch.allclose(found[0], wanted[0], atol=1e-6)
+
+    nlm.convert(nlm.convert(head, head=head, strict=True, sampled_backward=0.1))
+    assert not is_exact()
+    nlm.convert(head, sampled_backward=None)
+    assert is_exact()
+    with pytest.raises(RuntimeError, match="applies sin"):
+        head(x).sin()
+    with pytest.warns(nlm.LogitsBuiltWarning):
+        nlm.convert(head, strict=False)(x).sin()
