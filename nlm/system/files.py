@@ -9,9 +9,12 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft to write. A kill at any moment, or a second writer, leaves `path` whole."""
-    target = path.resolve()
+def replacing(path: Path, *, follow_symlinks: bool = True) -> Iterator[Path]:
+    """Yields a draft to write. A kill at any moment, or a second writer, leaves `path` whole.
+
+    Without `follow_symlinks` a link is itself replaced, and the file that it names stays as it is.
+    """
+    target = path.resolve() if follow_symlinks else path
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import sys
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +28,7 @@ class Vocabulary:
     verbatim: bool = False
     tokenizer_json: str | None = None  # the file of the tokenizers library, for SUBWORDS
     tokens: list[str] = field(default_factory=lambda: [END, UNKNOWN])
+    normalize: bool = True  # to Unicode's NFC. Verbatim text and a tokenizer's are left alone.
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -39,6 +42,9 @@ class Vocabulary:
         tokenizer.no_padding()
         return tokenizer
 
+    def _composes(self) -> bool:
+        return self.normalize and not self.verbatim
+
     def split(self, pieces: Iterable[Piece]) -> Iterator[Sequence[str]]:
         for text, ends in pieces:
             text = text.lower() if self.lowercase else text
@@ -46,6 +52,7 @@ class Vocabulary:
                 ids = self.tokenizer.encode(text, add_special_tokens=False).ids
                 yield [self.tokenizer.id_to_token(id) for id in ids]
             else:
+                text = unicodedata.normalize("NFC", text) if self._composes() else text
                 yield text.split() if self.unit == "words" else text
             if ends:
                 yield (END,)
@@ -55,7 +62,23 @@ class Vocabulary:
         index = {token: id for id, token in enumerate(self.tokens)}
         tokens = itertools.chain.from_iterable(self.split(pieces))
         ids = array("i", (index.setdefault(token, len(index)) for token in tokens))
-        return np.frombuffer(ids, dtype=np.intc), list(index)
+        seen = list(index)
+        if not self._composes() and (respelt := self._respelt(seen[len(self.tokens) :])):
+            print(
+                f"{respelt[0]!a} is unknown because the text and this run's vocabulary spell "
+                "accents differently; convert the text to the run's Unicode form, NFC or NFD",
+                file=sys.stderr,
+            )
+        return np.frombuffer(ids, dtype=np.intc), seen
+
+    def _respelt(self, unknown: list[str]) -> list[str]:
+        """Those that the vocabulary has in another normal form."""
+        decomposed = functools.partial(unicodedata.normalize, "NFD")
+        known = set(map(decomposed, self.tokens[2:]))
+        if self.unit != "characters":
+            return [token for token in unknown if decomposed(token) in known]
+        parts = set("".join(known))
+        return [c for c in unknown if not c.isascii() and parts.issuperset(decomposed(c))]
 
     def encode(self, pieces: Iterable[Piece]) -> tuple[Tensor, int]:
         """The ids, and how many tokens were not in the vocabulary."""

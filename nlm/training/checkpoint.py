@@ -1,7 +1,8 @@
 """A checkpoint is a folder with one JSON file, which names one safetensors file and its hash.
 
 New tensors get a new name, and the JSON is then replaced in one step. A kill at any moment
-therefore leaves a whole checkpoint, the old or the new.
+therefore leaves a whole checkpoint, the old or the new. Nothing is written through a symbolic link,
+which may lead into another run.
 """
 
 import hashlib
@@ -19,12 +20,12 @@ from torch import Tensor
 from nlm.models.architecture import Architecture
 from nlm.models.language import LanguageModel
 from nlm.models.ngram import NGramModel
-from nlm.system.files import replacing, save_json
+from nlm.system.files import replacing
 from nlm.text.vocabulary import Vocabulary
 from nlm.training.evaluation import Model
 from nlm.training.recipe import Recipe
 
-FORMAT = 1
+FORMAT = 2
 INDEX, PLOT, LOCK = "checkpoint.json", "loss.png", ".lock"
 TENSORS, DRAFTS = f"tensors-{'[0-9a-f]' * 32}.safetensors", f".{'[0-9a-f]' * 32}.part"
 WEIGHTS = "model."
@@ -68,6 +69,8 @@ def locked(folder: Path) -> Iterator[None]:
     """Two writers would delete each other's tensors. The system frees the lock of a killed one."""
     from filelock import FileLock, Timeout
 
+    if (folder / LOCK).is_symlink():
+        (folder / LOCK).unlink(missing_ok=True)
     try:
         held = FileLock(folder / LOCK).acquire(timeout=0)
     except Timeout as error:
@@ -96,7 +99,9 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     record |= {"vocabulary": asdict(checkpoint.vocabulary)}
     with replacing(path) as draft:
         draft.write_bytes(data)
-    save_json(folder / INDEX, record | {"sha256": _seal(record)})
+    with replacing(folder / INDEX, follow_symlinks=False) as draft:
+        sealed = record | {"sha256": _seal(record)}
+        draft.write_text(json.dumps(sealed, indent=1) + "\n", encoding="utf-8")
     for stale in (*folder.glob(TENSORS), *folder.glob(DRAFTS)):
         if stale != path:
             stale.unlink()
@@ -111,10 +116,12 @@ def _read_record(folder: Path) -> dict[str, Any]:
         version, sealed = record["format"], record.pop("sha256", None)
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{index} is damaged: {error}") from error
-    if version != FORMAT:
-        raise CheckpointError(f"{index} has format {version!r}, and this nlm reads {FORMAT}")
+    if version not in range(1, FORMAT + 1):
+        raise CheckpointError(f"{index} has format {version!r}, and this nlm reads 1 to {FORMAT}")
     if sealed != _seal(record):
         raise CheckpointError(f"{index} is damaged or was edited: it does not match its hash")
+    if version == 1:  # its tokens are spelt as its text had them
+        record["vocabulary"]["normalize"] = False
     return record
 
 

@@ -20,5 +20,5 @@ def save_loss_plot(path: Path, losses: list[float], validation: list[tuple[int, 
         axes.plot(*zip(*validation, strict=True), "o-", label="validation")
     axes.set(xlabel="step", ylabel="loss, in nats a token")
     axes.legend()
-    with replacing(path) as draft:
+    with replacing(path, follow_symlinks=False) as draft:
         figure.savefig(draft, format="png", dpi=120)

@@ -1,6 +1,7 @@
 """Words and their vectors, compared by cosine."""
 
 import difflib
+import unicodedata
 from pathlib import Path
 
 import torch
@@ -13,18 +14,23 @@ from nlm.text.reading import TextError
 Ranked = list[tuple[str, float]]
 
 
+def _folded(word: str) -> str:
+    return unicodedata.normalize("NFC", word.lower())
+
+
 class Space:
-    """`words` come commonest first. A word that is missing is looked for in any case of letters."""
+    """`words` come commonest first. One that is missing is looked for in any case of letters, and
+    with its accents composed or not."""
 
     def __init__(self, words: list[str], vectors: Tensor) -> None:
         self.words, self.vectors, self.units = words, vectors, normalize(vectors.float())
         self._exact = {word: id for id, word in enumerate(words)}
-        self._folded = {word.lower(): id for word, id in reversed(self._exact.items())}
+        self._folded = {_folded(word): id for word, id in reversed(self._exact.items())}
         # The same number for every spelling of a word.
-        self.kin = torch.tensor([self._folded[word.lower()] for word in words])
+        self.kin = torch.tensor([self._folded[_folded(word)] for word in words])
 
     def find(self, word: str) -> int | None:
-        return self._exact.get(word, self._folded.get(word.lower()))
+        return self._exact.get(word, self._folded.get(_folded(word)))
 
     def ids(self, words: list[str]) -> Tensor:
         for word in words:

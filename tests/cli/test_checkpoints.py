@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -182,6 +183,44 @@ def test_no_output_overwrites_an_input(command, text, run, monkeypatch):
         assert status == 2 and "would overwrite" in err, line
     assert {path: path.read_bytes() for path in before} == before
     assert command("vectors", run, "--export", run / "vectors.txt")[0] == 0
+
+
+@pytest.mark.parametrize("flags", ["--resume --steps 2", "--overwrite --model ngram"])
+def test_training_in_a_folder_of_links_leaves_the_run_that_they_lead_to(
+    report, text, tmp_path, flags
+):
+    run, linked = tmp_path / "run", tmp_path / "linked"
+    report("train", text, *SMALL, "--steps", 1, "--out", run)
+    (run / checkpoints.LOCK).touch()
+    shutil.copytree(run, linked, copy_function=os.symlink)
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    trained = report("train", text, "--out", linked, *flags.split())
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+    assert load_checkpoint(linked).validation[-1][1] == trained["loss"]
+    assert not any(path.is_symlink() for path in linked.iterdir())
+
+
+@pytest.mark.parametrize("unit", ["words", "characters"])
+def test_accents_may_be_composed_or_not(report, text, run, unit):
+    other = text.with_name("decomposed.txt")
+    other.write_text(unicodedata.normalize("NFD", text.read_text("utf-8")), "utf-8")
+    line = ["--model", "ngram", "--tokens", unit]
+    assert (
+        report("train", other, *line, "--out", run)["loss"] == report("train", text, *line)["loss"]
+    )
+    found = report("eval", run, other)
+    assert found == report("eval", run, text) and found["unknown"] == 0
+
+
+def test_format_1_keeps_its_spelling_and_says_why_a_word_is_unknown(command, report, text, run):
+    shutil.copytree(FORMAT_1 / "lstm", run)
+    other = text.with_name("decomposed.txt")
+    other.write_text(unicodedata.normalize("NFD", text.read_text("utf-8")), "utf-8")
+    for steps in (2, 3):  # the second time, from the new format
+        assert report("eval", run, other)["unknown"] == 60
+        assert "NFC or NFD" in command("eval", run, other)[2]
+        assert "NFC" not in command("eval", run, text)[2]
+        report("train", text, "--valid", text, "--out", run, "--resume", "--steps", steps + 1)
 
 
 def test_fine_tuning_starts_from_the_weights_and_leaves_them(report, command, text, run):

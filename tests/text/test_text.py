@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+import unicodedata
 
 import pytest
 import torch
@@ -61,6 +62,16 @@ def test_rare_words_become_unknown_and_are_counted_unless_the_text_marks_its_own
         corpus.unknown == 1
         and corpus.vocabulary.decode(corpus.held_out.tolist()) == "<unk> <unk> rare\n"
     )
+
+
+@pytest.mark.parametrize("unit", ["words", "characters"])
+@pytest.mark.parametrize("forms", [("NFC", "NFD"), ("NFD", "NFC")])
+def test_verbatim_text_keeps_its_accents_and_a_mismatch_is_named(capsys, unit, forms):
+    own, other = (unicodedata.normalize(form, TEXT) for form in forms)
+    vocabulary = make_corpus(pieces_of(own), "", Vocabulary(unit, verbatim=True)).vocabulary
+    assert vocabulary.decode(vocabulary.encode(pieces_of(own))[0].tolist()) == own
+    assert vocabulary.encode(pieces_of("qж"))[1] and not capsys.readouterr().err
+    assert vocabulary.encode(pieces_of(other))[1] == 60 and "NFD" in capsys.readouterr().err
 
 
 def test_a_capped_and_folded_vocabulary():
