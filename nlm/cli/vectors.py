@@ -22,7 +22,7 @@ from nlm.cli.arguments import (
 )
 from nlm.models.ngram import NGramModel
 from nlm.text.corpus import make_corpus
-from nlm.text.reading import lines_of, read_pieces
+from nlm.text.reading import decoded, lines_of, opened
 from nlm.text.vocabulary import Vocabulary
 from nlm.vectors import factors, score_files, scores, word2vec
 from nlm.vectors.space import Space
@@ -59,7 +59,7 @@ SCORES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", type=Path, help="the --out of `nlm train`, a text file of vectors, or a text"
+        "source", type=Path, help="the --out of `nlm train`, a file of vectors, or a text"
     )
     parser.add_argument("--side", choices=("input", "output"), help="a checkpoint's embeddings")
     parser.add_argument("--method", choices=factors.METHODS, help="for a text (default: lsa)")
@@ -97,15 +97,20 @@ def _spaces(options: argparse.Namespace) -> Iterator[Space]:
         weight = (model.head if options.side == "output" else model.embedding).weight
         yield Space(checkpoint.vocabulary.tokens[2:], weight.detach()[2:])
         return
-    pieces = read_pieces(source)
-    first = list(itertools.islice(pieces, word2vec.LOOK_AHEAD))
-    text = itertools.chain(first, pieces)  # a pipe can be read only once
-    if D := word2vec.dimension_of(list(lines_of(first))):
-        _check_flags(options, "a file of vectors")
-        yield word2vec.read_vectors(lines_of(text), D, source)
-        return
-    _check_flags(options, "a text")
-    corpus = make_corpus(text, str(source), Vocabulary(lowercase=True), hold_out=False)
+    with opened(source) as file:
+        if word2vec.is_binary(file.peek(), source):
+            _check_flags(options, "a file of vectors")
+            yield word2vec.read_binary(file, source)
+            return
+        pieces = decoded(file, source)
+        first = list(itertools.islice(pieces, word2vec.LOOK_AHEAD))
+        text = itertools.chain(first, pieces)  # a pipe can be read only once
+        if D := word2vec.dimension_of(list(lines_of(first))):
+            _check_flags(options, "a file of vectors")
+            yield word2vec.read_vectors(lines_of(text), D, source)
+            return
+        _check_flags(options, "a text")
+        corpus = make_corpus(text, str(source), Vocabulary(lowercase=True), hold_out=False)
     words, window = corpus.vocabulary.tokens, WINDOW if options.window is None else options.window
     matrix = factors.associations(corpus.train, len(words), window)
     most = min(len(words) - 2, matrix.shape[1])

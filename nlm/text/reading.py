@@ -3,10 +3,13 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 PIECE = 2**16  # characters
+BUFFER = 2**16  # bytes
+ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04")  # how gzip's and zip's files start
 
 
 class TextError(ValueError):
@@ -44,17 +47,31 @@ def _unless_full_of_nuls(text: Iterable[Piece], path: Path) -> Iterator[Piece]:
         yield piece, ends
 
 
-def read_pieces(path: Path, verbatim: bool = False) -> Iterator[Piece]:
+@contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """Its `peek` shows the start of the file, also of a pipe, which can be read only once."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            try:
-                yield from _unless_full_of_nuls(pieces(file, verbatim), path)
-            except UnicodeDecodeError as error:
-                end = file.buffer.tell() if file.seekable() else 0  # type: ignore[attr-defined]
-                place = f" (at byte {end - len(error.object) + error.start})" if end else ""
-                raise TextError(f"{path} is not UTF-8{place}; save it as UTF-8") from error
+        with cast(io.BufferedReader, path.open("rb", BUFFER)) as file:
+            if file.peek().startswith(ARCHIVES):
+                raise TextError(f"{path} is compressed; unpack it first")
+            yield file
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from error
+
+
+def decoded(file: io.BufferedReader, path: Path, verbatim: bool = False) -> Iterator[Piece]:
+    with io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+        try:
+            yield from _unless_full_of_nuls(pieces(text, verbatim), path)
+        except UnicodeDecodeError as error:
+            end = file.tell() if file.seekable() else 0
+            place = f" (at byte {end - len(error.object) + error.start})" if end else ""
+            raise TextError(f"{path} is not UTF-8{place}; save it as UTF-8") from error
+
+
+def read_pieces(path: Path, verbatim: bool = False) -> Iterator[Piece]:
+    with opened(path) as file:
+        yield from decoded(file, path, verbatim)
 
 
 def pieces_of(text: str, verbatim: bool = False) -> Iterator[Piece]:

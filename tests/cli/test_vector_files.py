@@ -1,9 +1,11 @@
 """Files of vectors, and of questions to score them on."""
 
 import csv
+import gzip
 import io
 import os
 import random
+import struct
 import threading
 
 import pytest
@@ -76,6 +78,59 @@ def test_a_damaged_file_of_vectors_gets_its_cause(command, tmp_path, last, optio
     (path := tmp_path / "v").write_text(f"{published(True)[0]}\n{last}", "utf-8")
     found, _, err = command("vectors", path, *options)
     assert found == status and said in err
+
+
+def test_whole_numbers_without_a_header_are_vectors_and_lines_of_ids_are_a_text(report, tmp_path):
+    (path := tmp_path / "v").write_text("cat 1 0 -2\ndog 2 0 -4\n1999 0 3 0\nsun 0 1 1\n")
+    found = report("vectors", path, "--nearest", "cat", "--top", 1)
+    assert found == {"words": 4, "dimension": 3, "nearest": {"cat": [["dog", pytest.approx(1)]]}}
+    for start in ("{}", "move"):
+        path.write_text("".join(f"{start.format(n % 9)} {n % 5} {n % 7}\n" for n in range(60)))
+        assert report("vectors", path, "--dimension", 4)["dimension"] == 4
+
+
+def binary(end=b"\n"):
+    """word2vec's format. The first number's bytes are white space, and one word is cut short."""
+    words = [b"cat", "東京".encode(), "東京".encode()[:-1], b"7"]
+    vectors = torch.arange(12.0).view(4, 3) / 7
+    vectors[0, 0] = struct.unpack("<f", b"\n \n?")[0]
+    rows = (b"%s %s" % (w, struct.pack("<3f", *v)) for w, v in zip(words, vectors, strict=True))
+    return b"4 3\n" + b"".join(row + end for row in rows), vectors
+
+
+@pytest.mark.parametrize("end", [b"\n", b""], ids=["word2vec", "gensim"])
+def test_binary_vectors_are_read_also_from_a_pipe(report, tmp_path, end):
+    content, vectors = binary(end)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (writer := threading.Thread(target=pipe.write_bytes, args=(content,))).start()
+    assert report("vectors", pipe, "--export", tmp_path / "v") == {"words": 4, "dimension": 3}
+    writer.join()
+    space = word2vec.read_vectors((tmp_path / "v").read_text("utf-8").splitlines(), 3, "")
+    assert space.words == ["cat", "東京", r"東\xe4\xba", "7"]
+    assert_close(space.vectors, vectors)
+
+
+@pytest.mark.parametrize(
+    "content, status, said",
+    [
+        (binary()[0][:-3], 2, "ends within the vector of '7'"),
+        (binary()[0][:-15], 0, "announces 4 words, and holds 3"),
+        (binary()[0][:-5] + struct.pack("<f", torch.nan), 2, "the vector of '7' is not finite"),
+        (gzip.compress(binary()[0], mtime=0), 2, "is compressed; unpack it"),
+        (struct.pack("<2i", 793712314, 12), 2, "fastText model; give its .vec file"),
+        (published(True, words=["café", "thé"])[0].encode("latin-1"), 2, "save it as UTF-8"),
+    ],
+    ids=["cut", "short", "nan", "gzip", "fasttext", "latin-1"],
+)
+def test_other_bytes_get_the_right_advice(command, tmp_path, content, status, said):
+    (path := tmp_path / "v").write_bytes(content)
+    found, _, err = command("vectors", path)
+    assert found == status and said in err
+
+
+def test_a_word_is_found_with_its_accents_composed_or_not():
+    space = Space(["caf\u00e9", "the\u0301", "the"], torch.eye(3))
+    assert [space.find(word) for word in ("Cafe\u0301", "th\u00e9", "cafe")] == [0, 1, None]
 
 
 PAIRS = [("cat", "dog", 7.5), ("big", "small", 4.0), ("left", "right", 0.25), ("7", "seven", 9.0)]
