@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,17 +60,30 @@ def test_what_bounds_a_step():
     assert live.bound_of(10, 9, {"compute": 1, "memory": 1}) == "latency"
 
 
-def test_a_training_step_has_readable_names_in_its_trace(command, tmp_path):
+def covered(events, prefixes):
+    """How long any event with such a name was running."""
+    chosen = [each for each in events if each["name"].startswith(prefixes)]
+    edges = sorted((e["ts"] + ends * e["dur"], 1 - 2 * ends) for e in chosen for ends in (0, 1))
+    times, changes = torch.tensor(edges, dtype=torch.float64).T
+    return times.diff()[changes.cumsum(0)[:-1] > 0].sum().item()
+
+
+def test_a_training_step_has_readable_names_in_its_trace(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "time_interleaved", lambda *_: {"": SimpleNamespace(seconds=2.0)})
     line = ["profile", "train_step", "--shape", "T=3,B=2,H=16,V=50", "--device", "cpu"]
     status, out, _ = command(*line, "--trace", tmp_path / "t.json", "--json")
     report = json.loads(out)
     assert status == 0 and report["bound"] in live.BOUNDS and report["tflops"] > 0
-    assert report["kernel_seconds"] + report["host_seconds"] == pytest.approx(report["seconds"])
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    share = covered(events, ("aten::", "mkldnn::")) / covered(events, "nlm::train_step")
+    times = [report[name] for name in ("seconds", "kernel_seconds", "host_seconds")]
+    assert 0 < share < 1 and times == pytest.approx([2, 2 * share, 2 - 2 * share], rel=1e-3)
+    assert sum(each["seconds"] for each in report["kernels"]) == pytest.approx(2 * share, rel=1e-3)
     assert {"name": "aten::lstm", "launches": 1}.items() <= next(
         kernel for kernel in report["kernels"] if "lstm" in kernel["name"]
     ).items()
     assert "Bound by" in live.as_text(report)
-    names = {e["name"] for e in json.loads((tmp_path / "t.json").read_text())["traceEvents"]}
+    names = {e["name"] for e in events}
     ours = {"train_step", "recurrent_stack", "cross_entropy_forward", "cross_entropy_backward"}
     assert {name.removeprefix("nlm::") for name in names if name.startswith("nlm::")} == ours
     assert all(name.startswith("nlm_") for name in KERNELS)

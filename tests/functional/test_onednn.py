@@ -100,6 +100,10 @@ def test_softmax_and_samples_of_16_bit_logits(fallback, vouched):
     assert (ours - exact.exp()).norm() < (plain - exact.exp()).norm() / 4
     greedy = F.linear_sample(*operands, linear_bias=bias, top_k=1)
     assert torch.equal(greedy.tokens, exact.argmax(-1)) and vouched == [True, True]
+    drawn = F.linear_sample(*operands, linear_bias=bias, top_k=50)
+    for tokens, logprobs in (greedy, drawn):
+        wanted = exact.gather(1, tokens[:, None])[:, 0]
+        torch.testing.assert_close(logprobs.double(), wanted, rtol=0, atol=2e-3)
 
 
 def test_ties_that_16_bit_logits_cannot_settle_are_taken_again(fallback, vouched):

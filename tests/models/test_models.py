@@ -82,5 +82,7 @@ def test_a_sum_forgets_order_and_a_window_does_not():
 def test_every_parameter_trains_and_ties_hold(changes):
     model, ids = model_and_ids(changes)
     model(ids[:, :-1], ids[:, 1:], [])[0].backward()
-    assert all(p.grad.any() or "A_log" in name for name, p in model.named_parameters())
+    assert [
+        name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()
+    ] == []
     assert (model.embedding.weight is model.head.weight) == changes.get("tied", True)
