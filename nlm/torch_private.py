@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -118,11 +119,9 @@ def binding_of(op: Any) -> Callable:
     return torch.empty if op is torch.ops.aten.empty.memory_format else op._op
 
 
-# What deferred logits need. Unless `CAN_DEFER`, a head is a plain `linear`, and none is called.
+# What deferred logits need. Unless `CAN_DEFER`, a head is a plain `linear`.
 
-tree_leaves = _find("utils._pytree.tree_leaves", UNFUSED)
-tree_map_only = _find("utils._pytree.tree_map_only", UNFUSED)
-without_subclass_overrides = _find("_C.DisableTorchFunctionSubclass", UNFUSED)
+without_subclass_overrides = _find("_C.DisableTorchFunctionSubclass", UNFUSED, nullcontext)
 subclass_overrides_are_on = _find("_C._is_torch_function_enabled", UNFUSED)
 without_subclass_dispatch = _find("_C._DisableTorchDispatch", UNFUSED)
 make_wrapper_subclass = _find("Tensor._make_wrapper_subclass", UNFUSED)

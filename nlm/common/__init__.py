@@ -1,1 +1,1 @@
-"""What the kernels and the fallback both call: the GEMMs of cuBLAS and oneDNN."""
+"""What several layers call: the GEMMs of cuBLAS and oneDNN, and a walk over nested arguments."""

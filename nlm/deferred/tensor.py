@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from nlm import torch_private
+from nlm.common.pytree import tree_leaves, tree_map_only
 from nlm.deferred import fused, gradients, steps
 from nlm.deferred.call import StaleError
 from nlm.deferred.storage import Layout, Logits, Wrapper, gradient_of, meta_of, rows_of, values_of
 from nlm.functional.wiring import autocast_dtype, wants_gradient, without_autocast
-from nlm.torch_private import tree_leaves, tree_map_only
 
 FACTS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "__hash__"}
 # These read memory past the dispatcher, and the second group may also write to it.

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from nlm import torch_private
+from nlm.deferred.linear import NOT_IN_THIS_TORCH
 from nlm.deferred.settings import ModelCall, Settings
 from nlm.functional.exporting import is_exporting
 from nlm.integrations import heads, recorder
@@ -54,6 +55,10 @@ def _forward(model: Any, plain: Any, labelled: bool, args: tuple, kwargs: dict) 
         return plain(model, *args, **kwargs)
     # Evaluation reads the logits, and here they could not be built later.
     if not training and (not labelled or compiling or torch_private.is_under_fsdp(head)):
+        return plain(model, *args, **kwargs)
+    if compiling and not torch_private.CAN_DEFER:
+        if settings.strict:
+            settings.report(NOT_IN_THIS_TORCH)
         return plain(model, *args, **kwargs)
     if recorder.is_recording(head) if compiling else heads.is_deferring(head):
         return plain(model, *args, **kwargs)

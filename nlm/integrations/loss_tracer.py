@@ -17,6 +17,7 @@ from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 
 from nlm import torch_private
+from nlm.common.pytree import tree_leaves, tree_map_only
 from nlm.deferred.storage import Wrapper
 
 IGNORED = -100
@@ -95,9 +96,7 @@ def _origin_of(value: object) -> _Origin | None:
 
 def _trace(function: Callable, args: tuple, kwargs: dict) -> Any:
     name = getattr(function, "__name__", "")
-    plain, options = torch_private.tree_map_only(
-        _Labels, lambda ids: ids.as_subclass(Tensor), (args, kwargs)
-    )
+    plain, options = tree_map_only(_Labels, lambda ids: ids.as_subclass(Tensor), (args, kwargs))
     if function in LOSSES and (origin := _origin_of(args[1])):
         return _skip_loss(function, origin, plain[0], plain[1].clone(), **options)
     result = function(*plain, **options)
@@ -108,12 +107,12 @@ def _trace(function: Callable, args: tuple, kwargs: dict) -> Any:
 
 def _follow(function: Callable, args: tuple, options: dict, result: Any) -> Any:
     name = function.__name__
-    moved = torch_private.tree_leaves(args if name == "where" else args[:1])
+    moved = tree_leaves(args if name == "where" else args[:1])
     if (origin := next(filter(None, map(_origin_of, moved)), None)) is None:
         return result
     if name == "roll" or (name in SLICES and result.storage_offset() > args[0].storage_offset()):
         origin = origin._replace(shifted=True)
-    args = torch_private.tree_map_only(
+    args = tree_map_only(
         Tensor, lambda each: own.indices if (own := _origin_of(each)) else each, args
     )
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from nlm import torch_private
+from nlm.common.pytree import tree_map_only
 from nlm.deferred.settings import Settings
 from nlm.functional import linear_cross_entropy
 from nlm.functional.checks import PLAIN
@@ -175,7 +176,7 @@ class RecordedLogits:
     ) -> Any:
         if function is torch.tanh and not kwargs:
             return args[0]._apply("tanh")
-        args, kwargs = torch_private.tree_map_only(
+        args, kwargs = tree_map_only(
             RecordedLogits, lambda z: z.build("it passes them to a function"), (args, kwargs or {})
         )
         return function(*args, **kwargs or {})

@@ -6,5 +6,7 @@ from pathlib import Path
 KERNELS = {
     name
     for path in (Path(__file__).parents[2] / "kernels").rglob("*.py")
-    for name in re.findall(r"(?:launch|launch_tiles|Prepared)\(\s*(\w+),", path.read_text("utf-8"))
+    for name in re.findall(
+        r"\b(?:launch|launch_tiles|Prepared)\(\s*(\w+),", path.read_text("utf-8")
+    )
 } - {"kernel"}

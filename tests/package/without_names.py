@@ -94,6 +94,8 @@ def use_compiled(nlm):
     wanted = plain(**batch()).loss
     assert_close(nlm.convert(ours)(**batch()).loss, wanted)
     assert_close(torch.compile(ours, backend="eager", fullgraph=True)(**batch()).loss, wanted)
+    scores = nlm.logprobs(plain, **batch()).logprobs
+    assert_close(-scores.sum() / scores.count_nonzero(), wanted)
     gru, x = nlm.GRU(8, 4), torch.randn(3, 2, 8)
     assert_close(torch.compile(gru, backend="aot_eager", fullgraph=True)(x), gru(x))
 
