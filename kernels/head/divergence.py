@@ -52,12 +52,14 @@ def nlm_divergences(
     row: tl.tensor, beta: tl.tensor, FORWARD: tl.constexpr, REVERSE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The divergence, and the student's own part of it. A program reads one token's two rows.
+    """The divergence, and the centre of its gradient. A program reads one token's two rows.
 
-    The terms p - q sum to zero, and cancel the rounding of the normalisers to first order.
+    The terms p - q sum to zero, and cancel the rounding of the normalisers to first order. The
+    centre has that rounding in it, so that a row of the gradient sums to zero in spite of it.
     """
     n = tl.program_id(0).to(tl.int64)
     own, other = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    excess = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, V, BLOCK):
         v = indices(start, BLOCK)
         log_p, _ = _logprobs(student, logit_scale, shift, log_total, n, n * row + v, v < V)
@@ -65,6 +67,7 @@ def nlm_divergences(
             teacher, teacher_logit_scale, teacher_shift, teacher_log_total, n, n * row + v, v < V
         )
         p, q = tl.exp2(log_p * LOG2_E), tl.exp2(log_q * LOG2_E)
+        excess += p - q
         if FORWARD:
             other += _times(q, log_q - log_p) + (p - q)
         elif REVERSE:
@@ -73,9 +76,9 @@ def nlm_divergences(
             p_ratio, q_ratio = _over_mixture(log_p, log_q, beta)
             own += _times(p, p_ratio) - beta * (p - q)
             other += _times(q, q_ratio) + (1.0 - beta) * (p - q)
-    centre, rest = tl.sum(own, 0), tl.sum(other, 0)
-    tl.store(centres + n, centre)
-    tl.store(out + n, centre + rest if FORWARD or REVERSE else (1.0 - beta) * centre + beta * rest)
+    tl.store(centres + n, tl.sum(excess if FORWARD else own + beta * excess, 0))
+    terms = own + other if FORWARD or REVERSE else (1.0 - beta) * own + beta * other
+    tl.store(out + n, tl.sum(terms, 0))
 
 
 def divergences(student: KLOperand, teacher: KLOperand, beta: float) -> tuple[Tensor, Tensor]:
@@ -98,7 +101,8 @@ def nlm_divergence_gradient(
     row: tl.tensor, beta: tl.tensor, softcap: tl.tensor,
     FORWARD: tl.constexpr, REVERSE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """G = scale * slope * (p - q, or p (log(p/q) - centre), or (1 - beta) p (log(p/m) - centre)).
+    """G = scale * slope * (p - q - p c, or p (log(p/q) - c), or (1 - beta) p (log(p/m) - c)),
+    where c is the row's centre.
 
     A program owns BLOCK classes of one token. It reads both logits, and writes G.
     """
@@ -112,7 +116,7 @@ def nlm_divergence_gradient(
     p = tl.exp2(tl.minimum(log_p, 0.0, tl.PropagateNan.ALL) * LOG2_E)
     q = tl.exp2(tl.minimum(log_q, 0.0, tl.PropagateNan.ALL) * LOG2_E)
     if FORWARD:
-        values = p - q
+        values = p - q - p * tl.load(centres + n)
     elif REVERSE:
         values = _times(p, log_p - log_q - tl.load(centres + n))
     else:

@@ -7,7 +7,7 @@ from nlm import functional as F
 from nlm.functional.head.memory import Blocks
 from nlm.functional.head.plans import Chunked, Recompute
 from nlm.reference import exact
-from tests.contract.checks import check
+from tests.contract.checks import check, leaves, run
 from tests.contract.ops import KL, KLS, each
 
 
@@ -68,3 +68,14 @@ def test_a_kl_teacher_with_another_vocabulary_or_other_tokens(fallback):
     for name, words in (("teacher_weight", "vocabulary"), ("teacher_input", "tokens")):
         with pytest.raises(ValueError, match=f"^{name} has shape .* to match .*{words}"):
             F.linear_kl_div(**tensors | {name: tensors[name][1:]})
+
+
+@pytest.mark.parametrize("divergence", ["forward", "reverse", "jensen-shannon"])
+def test_a_rounded_normaliser_leaves_no_offset_in_the_gradient(route, divergence):
+    """One token's db is its row of the logits' gradient, which sums to zero."""
+    op = KL.given(divergence=divergence)
+    for _ in range(4):
+        db = run(op.formula(), leaves(op.tensors(route, size=(1, 8, 4000), spread=0.01)))[
+            "linear_bias"
+        ]
+        assert db.double().sum().abs() < 1e-6 * db.abs().sum()

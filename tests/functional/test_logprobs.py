@@ -68,7 +68,7 @@ def test_logprobs_and_logsumexp_together_give_the_logits_gradient(route):
 def test_kept_logs_go_back_in_slices_when_a_copy_does_not_fit(op, route, monkeypatch):
     tensors = op.tensors(route, torch.bfloat16, (5, 16, 300 if route.kernels else 20_000))
     monkeypatch.setattr(Work, "limit", Work.kept_bytes)
-    monkeypatch.setattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+    monkeypatch.setattr("nlm.torch_private.backward_retains_graph", lambda: True)
     check(op.given(softcap=9.0), route, tensors)
     assert not route.kernels or route.launched.count("nlm_dlogits_from_stored") == 5
 

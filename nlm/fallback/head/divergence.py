@@ -29,11 +29,12 @@ def _over_mixture(gap: Tensor, beta: float) -> Tensor:
 
 
 def divergences(student: KLOperand, teacher: KLOperand, beta: float) -> tuple[Tensor, Tensor]:
-    own, other = torch.zeros_like(student.shift), torch.zeros_like(student.shift)
+    own, other, surplus = (torch.zeros_like(student.shift) for _ in range(3))
     for columns in spans(student.logits.shape[1], SUBTILE):
         p, q = _logprobs(student, columns), _logprobs(teacher, columns)
         gap = p - q
         excess = p.exp_() - q.exp_()
+        surplus += excess.sum(1)
         if beta == 0:
             other += _times(q, gap.neg_()).add_(excess).sum(1)
         elif beta == 1:
@@ -41,7 +42,8 @@ def divergences(student: KLOperand, teacher: KLOperand, beta: float) -> tuple[Te
         else:
             own += _times(p, _over_mixture(gap, beta)).sub_(excess, alpha=beta).sum(1)
             other += _times(q, _over_mixture(-gap, 1 - beta)).add_(excess, alpha=1 - beta).sum(1)
-    return own + other if beta in (0, 1) else (1 - beta) * own + beta * other, own
+    centres = surplus if beta == 0 else own + beta * surplus
+    return own + other if beta in (0, 1) else (1 - beta) * own + beta * other, centres
 
 
 def divergence_gradient(
@@ -56,7 +58,8 @@ def divergence_gradient(
     for columns in spans(student.logits.shape[1], SUBTILE):
         log_p, log_q = _logprobs(student, columns), _logprobs(teacher, columns)
         if beta == 0:
-            values = log_p.exp_().sub_(log_q.exp_())
+            p = log_p.exp_()
+            values = torch.sub(p, log_q.exp_(), out=log_q).addcmul_(p, centres[:, None], value=-1)
         else:
             ratio = log_p - log_q if beta == 1 else _over_mixture(log_p - log_q, beta)
             values = _times(log_p.exp_(), ratio.sub_(centres[:, None]))
