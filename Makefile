@@ -26,8 +26,9 @@ VERSION_BOUND := tests/contract/test_citizenship.py::test_meta_tensors \
 	tests/package/test_torch_private.py \
 	tests/integrations/test_deployment.py
 
-# The README's doctests are among the quick tests. This is the script that it names.
-README_EXAMPLES := tests/package/test_examples.py::test_converting_a_gpt
+# The README's script (its doctests are among the quick tests), and PyTorch's own samples.
+NEWEST_ONLY := tests/package/test_examples.py::test_converting_a_gpt \
+	tests/layers/test_torch_samples.py
 
 # `make gpu` installs nothing. It takes the environment above if that exists, else the system's.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
@@ -54,7 +55,7 @@ test-newest:
 	$(NEWEST)/bin/pip install --quiet --upgrade --requirement .ci/requirements-newest.txt \
 		--editable ".[tools,transformers]"
 	$(NEWEST)/bin/python -m nlm doctor
-	$(NEWEST)/bin/python $(PYTEST) $(QUICK) $(VERSION_BOUND) $(README_EXAMPLES) $(ARGS)
+	$(NEWEST)/bin/python $(PYTEST) $(QUICK) $(VERSION_BOUND) $(NEWEST_ONLY) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import nlm
 from nlm import functional
+from tests.contract.checks import upstream_for
 
 NAMES = ("RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell")
 INTERPRETED = 12  # of each kind of sample, evenly spread
@@ -38,10 +39,13 @@ def some(samples, route):
 
 
 def results(function, arguments, options, parameters=()):
-    """The outputs, and then the gradients of everything that takes one."""
+    """The outputs, and then the gradients of everything that takes one.
+
+    The upstream gradient is fixed. One that came from a large loss would magnify its last bit.
+    """
     outputs = [t for t in tree_leaves(function(*arguments, **options)) if torch.is_tensor(t)]
     tensors = (t for t in tree_leaves([arguments, options, *parameters]) if torch.is_tensor(t))
-    total = sum(output.sin().sum() for output in outputs if output.requires_grad)
+    total = sum((output * upstream_for(output)).sum() for output in outputs if output.requires_grad)
     return outputs, torch.autograd.grad(total, [t for t in tensors if t.requires_grad])
 
 
