@@ -156,6 +156,6 @@ def launch_tiles(
         head.logit_scale, head.softcap, *args, D=D, BLOCK_N=tile.block_m, BLOCK_V=tile.block_n,
         BLOCK_D=tile.block_k, NUM_SUBTILES=tile.splits, PRECISION=dot_precision(x.dtype),
         TMA_LOADS=tma_loads, TMA_STORES=tma_stores, PERSISTENT=persistent,
-        ALIGN=row_alignment(*strides[::2]), FAST_TANH=takes_fast_tanh(head),
+        ALIGN=row_alignment(x.stride(0), w.stride(0)), FAST_TANH=takes_fast_tanh(head),
         **tile.options(gpu), **options,
     )  # fmt: skip

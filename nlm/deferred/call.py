@@ -1,6 +1,7 @@
 """One call of a head: its operands, as they were when it was called."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -81,8 +82,9 @@ class HeadCall:
         # A CUDA graph's input, though, is overwritten before every replay.
         captured = is_capturing(x.device)
         copies_x = captured or not wants_gradient(parameters[0])
-        self.replay_flag = x.new_ones((), dtype=torch.bool) if captured else None
-        self.replays = 0
+        # Each replay writes the mark. Until the first, the flag holds whatever its memory did.
+        self.replays, self.replay_mark = 0, time.monotonic_ns()
+        self.replay_flag = x.new_full((), self.replay_mark, dtype=torch.int64) if captured else None
         self.x = _leaf(x.reshape(-1, x.shape[-1]), copies_x)
         self.parameters = [_leaf(each, copies) for each in parameters]  # W, and any b
         self.N, self.V = len(self.x), len(parameters[0])
@@ -102,8 +104,8 @@ class HeadCall:
         return self.replay_flag is not None and not is_capturing(self.x.device)
 
     def latest_replay(self) -> int:
-        """A number that grows if there has been a replay, since each sets the flag."""
-        if self.replay_flag is not None and self.replay_flag.item():
+        """A number that grows if there has been a replay, and is 0 before the first."""
+        if self.replay_flag is not None and self.replay_flag.item() == self.replay_mark:
             with torch.inference_mode():  # the capture may have been
                 self.replay_flag.zero_()
             self.replays += 1
@@ -128,11 +130,12 @@ class HeadCall:
         quiet &= self.backward_passes == HeadCall.backward_passes
         if self.checksums is None or (trusted and quiet):
             return
+        if self.is_replayed() and self.latest_replay() == 0:  # no checksum has been taken yet
+            return
         if capturing and parameters is None and self.kept is not None:
             raise StaleError(CHANGED)  # they may have, and the copy is sure to serve
-        for now, then in zip(
-            _checksums(parameters or self.parameters), self.checksums, strict=True
-        ):
+        checksums = _checksums(parameters or self.parameters)
+        for now, then in zip(checksums, self.checksums, strict=True):
             if capturing:
                 torch_private.assert_async((now == then).all(), CHANGED)
             elif not torch.equal(now, then):

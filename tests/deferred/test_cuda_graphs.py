@@ -42,6 +42,13 @@ class Recorded(TorchDispatchMode):
         return results
 
     @torch.inference_mode()
+    def spoil(self):
+        """A real capture computes nothing."""
+        for op, _, _, results in self.ops:
+            if not op._schema.is_mutable:
+                tree_map_only(torch.Tensor, lambda result: result.data.fill_(3), results)
+
+    @torch.inference_mode()
     def replay(self):
         for op, args, kwargs, results in self.ops:
             again = op(*tree_map_only(torch.Tensor, lambda each: each.data, args), **kwargs)
@@ -64,7 +71,9 @@ def capture(step):
         for module in ("call", "fused"):
             stack.enter_context(mock.patch(f"nlm.deferred.{module}.is_capturing", lambda _: True))
         stack.enter_context(mock.patch("nlm.functional.head.tokens.may_drop", lambda *_: False))
-        return stack.enter_context(Recorded()), step()
+        graph, result = stack.enter_context(Recorded()), step()
+    graph.spoil()
+    return graph, result
 
 
 @pytest.fixture
@@ -135,6 +144,14 @@ def test_a_training_step_stays_fused_after_another_heads_backward(head, x):
             assert torch.equal(logits.argmax(-1), wanted.argmax(-1))
 
 
+def test_the_logits_can_be_touched_before_the_first_replay(head, x):
+    """As `make_graphed_callables` does, to make room for their gradient."""
+    graph, logits = capture(lambda: head(x))
+    assert torch.empty_like(logits).shape == (N, V)
+    for wanted in replays(graph, head, x):
+        assert_close(logits + 0, wanted)
+
+
 def test_a_step_of_the_optimiser_between_replays(head, x):
     graph, logits = capture(lambda: head(x))
     for wanted in replays(graph, head, x):
@@ -158,7 +175,6 @@ def test_a_captured_optimiser_leaves_only_logits_that_were_detached(head, x, det
 def test_a_second_graph_reads_the_logits_of_the_first(head, x):
     with torch.no_grad():
         first, logits = capture(lambda: head(x))
-        first.replay()
         second, probabilities = capture(lambda: logits.softmax(-1))
         for wanted in replays(first, head, x):
             second.replay()
