@@ -95,7 +95,7 @@ def test_a_target_needs_no_gpu(command):
     report = json.loads(out)
     [product] = (kernel for kernel in report["kernels"] if kernel["name"] == "nlm_exponentials")
     assert status == 0 and "three matmuls" in report["plan"]
-    assert report["tiles"]["head/bfloat16/rows=any/depth=4096"].startswith("128x256x64")
+    assert report["tiles"]["loss/bfloat16/rows=any/depth=4096"].startswith("128x256x64")
     assert (product["programs"], product["spilled_bytes"]) == (132, 0)
     assert product["tensor_cores"] == "wgmma" and product["occupancy"]["programs"] == 1
     out = command(

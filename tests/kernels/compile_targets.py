@@ -162,8 +162,8 @@ def head_jobs(gpu):
         yield tile, precision, head_kernels, torch.float32
     for changes in (
         {},
-        {"op": LOSS},
-        {"op": LOSS, "every_option": True},
+        {"op": LOSS, "features": 1024},  # narrow enough to be fused on every GPU
+        {"op": LOSS, "features": 1024, "every_option": True},
         {"op": SAMPLE, "backward": False, "top_k": 128, "top_p": 0.9},
         {"op": SAMPLE, "backward": False, "top_p": 0.9},
         {"op": KL, "features": 2048},

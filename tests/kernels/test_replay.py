@@ -134,7 +134,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_of_signature_is_noticed(kernels, replays, monkeypatch, change):
-    monkeypatch.setattr("nlm.functional.head.driver.takes_kernels", lambda *_: True)
+    monkeypatch.setattr("nlm.functional.head.driver.takes_kernels", lambda *_, **__: True)
     tensors = ops.SOFTMAX.tensors(kernels, size=(5, 8, 19))
     del tensors["linear_bias"]
     for _ in range(3):
