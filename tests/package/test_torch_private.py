@@ -16,7 +16,8 @@ def test_each_name_is_taken_away_in_turn():
     pytest.importorskip("triton")
     pytest.importorskip("transformers")
     settings = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    trials = json.loads(python("installed", "-m", "tests.package.without_names", **settings))
+    output = python("installed", "-m", "tests.package.without_names", **settings)
+    trials = json.loads(output.splitlines()[-1])  # an older gloo prints there too
     assert {"_C", "_version", "_forward_hooks", "is_infra_mode", "all at once"} < set(trials)
     for name, outcome in trials.items():
         assert "error" not in outcome, f"without {name}:\n{outcome['error']}"

@@ -7,7 +7,6 @@ Each trial is a fork of this process, which has imported torch and not yet nlm.
 import json
 import multiprocessing
 import re
-import sys
 import traceback
 import warnings
 from importlib.machinery import SourceFileLoader
@@ -133,4 +132,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     names = [*NAMES, EVERY_NAME]
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        json.dump(dict(zip(names, pool.map(trial, names, chunksize=1), strict=True)), sys.stdout)
+        print(json.dumps(dict(zip(names, pool.map(trial, names, chunksize=1), strict=True))))
