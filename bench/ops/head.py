@@ -111,7 +111,7 @@ def bare_gemms(case: Case, tensors: Tensors) -> Forward:
 
 
 def by_route(case: Case, tensors: Tensors, cublas: bool) -> Step:
-    """The loss on one route, whichever this GPU takes by default."""
+    """The loss on the route that is asked for, even if this GPU would take the other."""
     x = tensors["input"]
     if not takes_kernels(x, x.dtype, loss=True):
         raise NotImplementedError("the fallback has no routes")

@@ -70,7 +70,7 @@ def loss_problem(dtype: torch.dtype, D: int, softcap: float | None) -> Problem:
 
 
 def loss_route(head: Head) -> str | None:
-    """It does not depend on the count of tokens, so every block of a call takes the same one.
+    """FUSED or CUBLAS. The count of tokens has no say, so every block of a call takes the same.
 
     None if cuBLAS refuses float32 results, so that the loss has no choice to make or to tune.
     """

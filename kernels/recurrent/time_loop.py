@@ -16,7 +16,7 @@ from nlm.kernels.recurrent.operands import CELLS, Layer, Saved, Weights
 from nlm.kernels.runtime import tape
 from nlm.kernels.runtime.events import listeners, tell
 from nlm.kernels.runtime.gpus import gpu_of
-from nlm.kernels.runtime.launch import Prepared, launch_in_turn, layer_precision
+from nlm.kernels.runtime.launch import Prepared, dot_precision, launch_in_turn
 from nlm.kernels.runtime.tiles import Choice, Tile
 
 Allowed = Callable[[Tile], bool]
@@ -39,7 +39,7 @@ class LayerGradients(NamedTuple):
 def shape_of(layer: Layer) -> strategies.Shape:
     directions, B, P = layer.h.shape
     H, dtype = layer.weights.w_hh.shape[1] // CELLS[layer.cell].gates, layer.x.dtype
-    precision = layer_precision(dtype)
+    precision = dot_precision(dtype, in_layer=True)
     normalises = layer.weights.gain_hh is not None
     return strategies.Shape(
         layer.cell, dtype, precision, B, H, P, directions, normalises, layer.batch_first

@@ -203,10 +203,6 @@ def dot_precision(dtype: torch.dtype, in_layer: bool = False) -> str:
     return "tf32" if dtype == torch.float32 and setting.fp32_precision == "tf32" else "ieee"
 
 
-def layer_precision(dtype: torch.dtype) -> str:
-    return dot_precision(dtype, in_layer=True)
-
-
 def row_alignment(*strides: int) -> int:
     """The ALIGN of `arithmetic.rows_at` for these row strides."""
     return math.gcd(8, *strides)

@@ -57,10 +57,10 @@ def _multiply(work: list[Product]) -> None:
     from nlm.kernels.recurrent.grouped_gemm import Gemm, split_k_gemm
     from nlm.kernels.recurrent.tiling import grouped_gemm_tile
     from nlm.kernels.runtime.gpus import gpu_of
-    from nlm.kernels.runtime.launch import dot_precision, layer_precision
+    from nlm.kernels.runtime.launch import dot_precision
 
     for a, b, out, accumulate in work:
-        precision = layer_precision(a.dtype)
+        precision = dot_precision(a.dtype, in_layer=True)
         if precision == dot_precision(a.dtype):
             gemm(a, b, out, accumulate)
         else:
