@@ -10,6 +10,7 @@ from nlm.bench.measure import takes_tf32
 from nlm.bench.ops import OPS
 from nlm.bench.timer import time_interleaved
 from nlm.common import onednn
+from nlm.common.gemm import suits_onednn
 
 TF32 = "tf32"
 
@@ -49,7 +50,7 @@ def measure_ceilings(cases: list[Case], device: torch.device) -> Ceilings:
             a, b, out = torch.randn(3, n, n, device=device).to(getattr(torch, dtype))
             matmul.fp32_precision = TF32 if kind == TF32 else "ieee"
             try:
-                product = onednn.linear if onednn.suits(a, b, out) else torch.mm
+                product = onednn.linear if suits_onednn(a, b, out) else torch.mm
                 rate = 2 * n**3 / best(functools.partial(product, a, b))
             finally:
                 matmul.fp32_precision = before

@@ -9,7 +9,7 @@ import nlm
 from nlm.bench.case import Case
 from nlm.bench.ops import OPS
 from nlm.bench.ops.head import LOSS
-from nlm.kernels.runtime.events import PlanChoice, listening
+from nlm.kernels.runtime.events import RouteChoice, listening
 from nlm.kernels.runtime.gpus import GPUSpec, simulate
 from nlm.kernels.runtime.tiles import Problem, Tile, force
 
@@ -28,7 +28,7 @@ def events_of(case: Case, gpu: GPUSpec) -> list[object]:
     if stand_in := OPS[case.op].stand_in:
         case = stand_in(case)
     if case.op != LOSS and not gpu.has_fast_dot:
-        return [PlanChoice("the fallback, since only the loss has kernels for this GPU")]
+        return [RouteChoice("the fallback, since only the loss has kernels for this GPU")]
     op = OPS[case.op]
     with simulate(gpu), nlm.backend("triton"), listening() as events:
         op.entrant(op.ours)(case, op.tensors(case, torch.device("meta")))()

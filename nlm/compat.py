@@ -8,16 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# A field of `Tile`, and its name in tuned tables and JSON.
-TILE_FIELDS = {
+# A field of `Tile`, and its name in tuned tables and JSON. Two of them share "parts".
+_TILE_FIELDS = {
     "block_m": "rows",
     "block_n": "columns",
     "block_k": "depth",
     "num_warps": "warps",
     "num_stages": "stages",
-    "splits": "parts",
+    "split_k": "parts",
     "persistent": "resident",
 }
+
+
+def stored_tile(fields: dict[str, int]) -> dict[str, int]:
+    stored = {name: fields[field] for field, name in _TILE_FIELDS.items()}
+    return stored | {"parts": fields["split_k"] * fields["epilogue_subtiles"]}
+
+
+def tile_fields(key: str, stored: dict[str, int]) -> dict[str, int]:
+    fields = {name: field for field, name in _TILE_FIELDS.items()}
+    if key.startswith(("head/", "loss/")):
+        fields["parts"] = "epilogue_subtiles"
+    return {fields[name]: value for name, value in stored.items()}
 
 
 def table_name(kernel: str) -> str:

@@ -95,30 +95,6 @@ def onednn_linear(a: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
 
 
-# What the launch tape needs. Without it every call counts as observed, and none is recorded.
-
-TorchDispatchMode = _find("utils._python_dispatch.TorchDispatchMode", SLOWER, object)
-_function_mode_is_on = _find("_C._is_torch_function_mode_enabled", SLOWER, lambda: True)
-_CAN_RECORD = _has("ops.aten.add.Tensor._op", SLOWER) and TorchDispatchMode is not object
-
-
-def is_observed() -> bool:
-    """Whether anything would miss ops that are called past it: a mode, a tracer or a profiler."""
-    modes = not _CAN_RECORD or count_dispatch_modes() or _function_mode_is_on()
-    return bool(modes) or profiling() or transforming() or torch.jit.is_tracing()
-
-
-class DispatchMode(TorchDispatchMode):  # type: ignore[misc, valid-type]
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or its first use would import the compiler
-
-
-def binding_of(op: Any) -> Callable:
-    """The quickest way to call an ATen op."""
-    return torch.empty if op is torch.ops.aten.empty.memory_format else op._op
-
-
 # What deferred logits need. Unless `CAN_DEFER`, a head is a plain `linear`.
 
 without_subclass_overrides = _find("_C.DisableTorchFunctionSubclass", UNFUSED, nullcontext)

@@ -1,4 +1,5 @@
 import os
+import sys
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -6,14 +7,13 @@ import pytest
 import torch
 
 import nlm
-from nlm.functional import replay
 from nlm.functional.backends import HAS_TRITON
+from nlm.functional.head.backend import Backend
 
 GPU = torch.cuda.is_available()
 EMULATED = os.environ.get("NLM_EMULATE")  # a GPU, such as sm_90, whose PTX tests/emulator runs
 if not (GPU or EMULATED):
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
-replay.DEVICES.clear()  # a tape would pass by what tests patch. test_replay.py switches it on.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 torch.backends.cudnn.rnn.fp32_precision = "ieee"  # its default is TF32
@@ -29,6 +29,7 @@ collect_ignore = (
     ]
 )
 
+LAUNCHERS = [name for name in vars(Backend) if not name.startswith("_")]
 ROUTES = {
     "fallback": ("torch", "cpu"),
     "kernels": ("triton", "cuda" if GPU else "cpu"),
@@ -51,6 +52,22 @@ def pytest_runtest_call():
         if GPU and torch.cuda.get_device_capability() == (7, 5) and "sm_80 or later" in str(error):
             pytest.skip("this op has no kernels for sm_75")
         raise
+
+
+def forget_routes():
+    """For a test that patches what a cached decision reads."""
+    for name in (
+        "functional.head.route",
+        "kernels.recurrent.strategies",
+        "kernels.recurrent.tiling",
+    ):
+        if module := sys.modules.get(f"nlm.{name}"):
+            module.choose.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def fresh_routes():
+    forget_routes()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -92,7 +109,7 @@ def watch_kernels(route, monkeypatch):
     from nlm.fallback.head import launchers as head
     from nlm.fallback.mixing import linear, scan
     from nlm.fallback.recurrent import cells, native, time_loop
-    from nlm.kernels.head import exponentials, launchers
+    from nlm.kernels.head import exponentials
 
     kind = type(exponentials.nlm_exponentials)
     plain_run = kind.run
@@ -113,7 +130,7 @@ def watch_kernels(route, monkeypatch):
     ]
     for module, name in (*fallbacks, (scan, "scan"), (scan, "scan_backward")):
         monkeypatch.setattr(module, name, forbidden)
-    for name in launchers.__all__:
+    for name in LAUNCHERS:
         monkeypatch.setattr(head, name, forbidden)
 
 

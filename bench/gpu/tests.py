@@ -25,7 +25,6 @@ SUITE = (
     "tests/functional",
     "tests/kernels/test_every_tile.py",
     "tests/kernels/test_strategies.py",
-    "tests/kernels/test_replay.py",
     "tests/kernels/test_self_check.py",
     "tests/layers/test_recurrent.py",
     "tests/layers/test_recurrent_options.py",

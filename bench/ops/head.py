@@ -31,9 +31,10 @@ from nlm.bench.check import in_float64
 from nlm.bench.ops import head_check as check
 from nlm.bench.ops import head_peers as peers
 from nlm.common import onednn
+from nlm.common.gemm import suits_onednn
 from nlm.functional.backends import takes_kernels
 from nlm.kernels.runtime.gpus import gpu_of
-from nlm.kernels.runtime.tiles import force, look_up
+from nlm.kernels.runtime.tiles import choose, force
 from nlm.reference import exact, plain
 
 LOSS, LOGPROBS, KL = "linear_cross_entropy", "linear_logprobs", "linear_kl_div"
@@ -87,7 +88,7 @@ def work(case: Case) -> Work:
 
 def gemm(a: Tensor, b: Tensor, out: Tensor) -> None:
     """The fastest that the device's libraries have."""
-    if onednn.suits(a, b, out):
+    if suits_onednn(a, b, out):
         onednn.gemm(a, b, out, accumulate=False)
     else:
         torch.mm(a, b, out=out)
@@ -118,7 +119,7 @@ def by_route(case: Case, tensors: Tensors, cublas: bool) -> Step:
     from nlm.kernels.head.tiling import AFTER_CUBLAS, loss_candidates, loss_problem
 
     gpu, problem = gpu_of(x.device), loss_problem(x.dtype, case.features, case.softcap)
-    ranked = (look_up(loss_candidates, gpu, problem), *loss_candidates(gpu, problem))
+    ranked = (choose(loss_candidates, gpu, problem).tile, *loss_candidates(gpu, problem))
     tiles = [tile for tile in ranked if (tile == AFTER_CUBLAS) == cublas]
     if not tiles:
         raise NotImplementedError("Triton does not use this GPU's tensor cores")

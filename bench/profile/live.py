@@ -13,7 +13,7 @@ from nlm.bench.ops import OPS
 from nlm.bench.profile.trace import kernels_in
 from nlm.bench.report.text import duration, figure, markdown
 from nlm.bench.timer import time_interleaved, wait_for
-from nlm.kernels.runtime.events import Launch, PlanChoice, listening
+from nlm.kernels.runtime.events import Launch, listening, routes_in
 from nlm.system.files import replacing
 
 STEPS = 3
@@ -40,8 +40,7 @@ def profile_case(case: Case, device: torch.device, trace: Path, timed: bool) -> 
     step = op.entrant(op.ours)(case, op.tensors(case, device))
     with listening() as events:
         step()
-    plans = [event.description for event in events if isinstance(event, PlanChoice)]
-    report: dict[str, Any] = {"plan": plans[-1] if plans else None, "trace": str(trace)}
+    report: dict[str, Any] = {"plan": routes_in(events), "trace": str(trace)}
 
     # The profiler slows the host, so wall time is taken without it.
     wall = time_interleaved({"": step}, device, 0.5)[""].seconds if timed else None
@@ -94,7 +93,7 @@ def as_text(report: dict[str, Any]) -> str:
         share = figure(wall and kernel["seconds"] / wall, "{:.1%}")
         times = [f"{kernel['launches']:g}", duration(kernel["seconds"]), share]
         cells.append([kernel["name"][:70], *times])
-    lines = [f"- Plan: {report['plan']}"] * bool(report["plan"])
+    lines = [f"- Route: {report['plan']}"] * bool(report["plan"])
     lines.append(f"- Launches: {report['launches']:g}, of {len(kernels)} kinds")
     if wall is None:
         lines.append("- No times: the interpreter's are not a speed")

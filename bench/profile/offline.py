@@ -5,22 +5,12 @@ from typing import Any
 from nlm.bench.case import Case
 from nlm.bench.dry_run import Variant, compile_case
 from nlm.bench.report.text import figure, markdown
-from nlm.kernels.runtime.events import Launch, PlanChoice
+from nlm.kernels.runtime.events import Launch, routes_in
 from nlm.kernels.runtime.gpus import GPUSpec
 from nlm.kernels.runtime.occupancy import occupancy
 from nlm.kernels.runtime.tiles import Choice
 
 PRODUCTS = ("tcgen05.mma", "wgmma", "mma.sync", "v_mfma")
-
-
-def _plan(events: list[object]) -> str | None:
-    from nlm.kernels.recurrent.strategies import strategy_of
-
-    plans = [event.description for event in events if isinstance(event, PlanChoice)][-1:]
-    for event in events:
-        if isinstance(event, Choice) and "-layer-" in event.problem.kernel:
-            plans.append(f"{event.problem.kernel} is {strategy_of(event.tile)}")
-    return "; ".join(dict.fromkeys(plans)) or None
 
 
 def inspect_case(job: tuple[Case, GPUSpec]) -> dict[str, Any]:
@@ -43,13 +33,13 @@ def inspect_case(job: tuple[Case, GPUSpec]) -> dict[str, Any]:
         }
         kernels.setdefault((kernel, launch.programs), facts)["launches"] += launch.times
     tiles = {e.problem.key(): str(e.tile) for e in events if isinstance(e, Choice)}
-    target = {"target": gpu.arch, "chip": gpu.name, "plan": _plan(events), "tiles": tiles}
+    target = {"target": gpu.arch, "chip": gpu.name, "plan": routes_in(events), "tiles": tiles}
     return target | {"kernels": list(kernels.values())}
 
 
 def as_text(report: dict[str, Any]) -> str:
     lines = [f"- Compiled for {report['target']} ({report['chip']}). Nothing ran or was timed."]
-    lines += [f"- Plan: {report['plan']}"] * bool(report["plan"])
+    lines += [f"- Route: {report['plan']}"] * bool(report["plan"])
     lines += [f"- Tile of {key}: {tile}" for key, tile in report["tiles"].items()]
     header = ["Kernel", "Launches", "Programs", "Warps", "Registers", "Shared memory", "Spills"]
     cells = [[*header, "Occupancy", "Limited by", "Tensor cores"]]

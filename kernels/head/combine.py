@@ -9,7 +9,7 @@ from nlm.kernels.arithmetic import LOG2_E, log1p
 from nlm.kernels.head.exponentials import exponentials
 from nlm.kernels.head.logits import LOWEST, times_slope
 from nlm.kernels.head.operands import Epilogue, Head, Partials, Totals
-from nlm.kernels.runtime.launch import count_tiles, launch
+from nlm.kernels.runtime.launch import cdiv, launch
 
 PARTIALS = tl.constexpr(512)  # read in one step
 SPAN = 4096  # stored values rescaled in one step
@@ -137,7 +137,7 @@ def softmax(head: Head, out: Tensor, log: bool) -> None:
     N, V = out.shape
     steps = 2
     launch(
-        nlm_normalise, (N, count_tiles(V, steps * SPAN)), out.device,
+        nlm_normalise, (N, cdiv(V, steps * SPAN)), out.device,
         out, partials.shifts, partials.sums, partials.sums.shape[1], V, head.logit_scale,
         WIDTH=partials.width, SPAN=SPAN, STEPS=steps, LOG=log, num_warps=8,
     )  # fmt: skip

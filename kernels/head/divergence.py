@@ -12,7 +12,7 @@ from torch import Tensor
 from nlm.kernels.arithmetic import LOG2_E, indices
 from nlm.kernels.head.logits import times_slope
 from nlm.kernels.head.operands import KLOperand
-from nlm.kernels.runtime.launch import count_tiles, launch
+from nlm.kernels.runtime.launch import cdiv, launch
 
 BLOCK = 2048
 
@@ -139,7 +139,7 @@ def divergence_gradient(
     """Fill `out`, whose padded rows are as long as the logits'. A scale of 0 gives exact zeros."""
     N, width = out.shape
     launch(
-        nlm_divergence_gradient, (N, count_tiles(width, BLOCK)), out.device,
+        nlm_divergence_gradient, (N, cdiv(width, BLOCK)), out.device,
         *student, *teacher, centres, scale, out, width, beta, softcap,
         FORWARD=beta == 0, REVERSE=beta == 1, BLOCK=BLOCK,
     )  # fmt: skip

@@ -16,9 +16,9 @@ from nlm.kernels.head.logits import (
     tiles_per_program,
     times_slope,
 )
-from nlm.kernels.head.operands import CUBLAS, DLogits, Head, StoredLogits
+from nlm.kernels.head.operands import DLogits, Head, StoredLogits
 from nlm.kernels.head.tiling import cublas_slices, launch_tiles, padded, tile_for
-from nlm.kernels.runtime.launch import count_tiles, launch
+from nlm.kernels.runtime.launch import cdiv, launch
 
 SHARED = tl.constexpr(operands.ROW_ALIGNMENT)  # classes that have one base
 BASES = 64  # that a program of `nlm_dlogits_from_stored` takes
@@ -132,7 +132,7 @@ def _numbers(head: Head, dlogits: DLogits) -> tuple[Tensor | None, ...]:
 def dlogits_recompute(head: Head, dlogits: DLogits, out: Tensor) -> None:
     """Fill `out` with the formula of `DLogits`. `scatter_ids` then sets the entries at its ids."""
     tile, parts = tile_for(head), [(head, out)]
-    if head.route == CUBLAS:
+    if tile.by_cublas:
         parts = [(head.vocab_slice(each), padded(out, each)) for each in cublas_slices(head)]
     for part, into in parts:
         launch_tiles(nlm_dlogits_recompute, part, tile, into, *_numbers(part, dlogits))
@@ -141,7 +141,7 @@ def dlogits_recompute(head: Head, dlogits: DLogits, out: Tensor) -> None:
 def dlogits_from_stored(head: Head, stored: StoredLogits, dlogits: DLogits, out: Tensor) -> None:
     """The same from stored logits, whose memory `out` may share."""
     N, V = len(out), len(head.weight)
-    spans = count_tiles(V, BASES * operands.ROW_ALIGNMENT)
+    spans = cdiv(V, BASES * operands.ROW_ALIGNMENT)
     launch(
         nlm_dlogits_from_stored, (N * spans,), out.device,
         *stored, out, N, V, spans, stored.values.stride(0), stored.bases.stride(0), out.stride(0),
@@ -154,6 +154,6 @@ def scatter_ids(head: Head, ids: Tensor, values: Tensor, out: Tensor) -> None:
     classes."""
     N, K = ids.shape
     launch(
-        nlm_scatter_ids, (count_tiles(N * K, IDS),), out.device,
+        nlm_scatter_ids, (cdiv(N * K, IDS),), out.device,
         out, ids, values, N, K, len(head.weight), head.offset, out.stride(0), IDS=IDS,
     )  # fmt: skip

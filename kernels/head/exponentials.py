@@ -3,8 +3,10 @@
 The logits never reach memory. What does is their exponentials, in a form that is already the
 gradient of the loss up to one factor for each token, so backward is two plain matmuls.
 
-On the loss's cuBLAS route the same kernel does no matmul, and reads a block of float32 logits.
+When cuBLAS does the loss's matmul, the same kernel reads a block of float32 logits.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -24,10 +26,9 @@ from nlm.kernels.head.logits import (
     tiles_per_program,
     times_slope,
 )
-from nlm.kernels.head.operands import CUBLAS, Epilogue, Head, Partials
+from nlm.kernels.head.operands import Epilogue, Head, Partials
 from nlm.kernels.head.tiling import cublas_slices, launch_tiles, padded, tile_for
-from nlm.kernels.runtime.launch import count_tiles
-from nlm.kernels.runtime.tiles import Tile
+from nlm.kernels.runtime.launch import cdiv
 
 HEADROOM = tl.constexpr(operands.HEADROOM)
 
@@ -153,47 +154,29 @@ def exponentials(
     They are zero at the target and in any padding of `out`. A negative target marks an ignored
     token.
     """
-    tile = tile_for(head)
-    shape = (len(head.x), count_tiles(len(head.weight), tile.block_n))
+    tile, device, V = tile_for(head), head.x.device, head.weight.shape[0]
+    shape = (head.x.shape[0], cdiv(V, tile.block_n))
 
-    def partial(dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=head.x.device)
+    def partial(wanted: bool = True, dtype: torch.dtype = torch.float32) -> Any:
+        return torch.empty(shape, dtype=dtype, device=device) if wanted else None
 
-    partials = Partials(partial(), partial(), tile.block_n)
-    if epilogue.statistics:
-        partials = partials._replace(
-            maxima=partial(), argmaxes=partial(torch.int32), moments=partial()
-        )
-    if epilogue.smoothing_weight is not None:
-        partials = partials._replace(weighted=partial())
-    shift = None if epilogue.store_logits else target_logit
-    if head.route != CUBLAS:
-        _launch(head, tile, target, shift, out, epilogue, partials)
-        return partials
-    for columns in cublas_slices(head):
-        own = epilogue
-        if epilogue.smoothing_weight is not None:
-            own = epilogue._replace(smoothing_weight=epilogue.smoothing_weight[columns])
-        _launch(
-            head.vocab_slice(columns), tile, target, shift,
-            None if out is None else padded(out, columns), own, partials.vocab_slice(columns),
+    logits, statistics, smoothing_weight = epilogue
+    partials = Partials(
+        partial(), partial(), tile.block_n, maxima=partial(statistics),
+        argmaxes=partial(statistics, torch.int32), moments=partial(statistics),
+        weighted=partial(smoothing_weight is not None),
+    )  # fmt: skip
+    for columns in cublas_slices(head) if tile.by_cublas else [None]:
+        part, into, weight, sums = head, out, smoothing_weight, partials
+        if columns is not None:
+            part, sums = head.vocab_slice(columns), partials.vocab_slice(columns)
+            into = None if out is None else padded(out, columns)
+            weight = None if weight is None else weight[columns]
+        launch_tiles(
+            nlm_exponentials, part, tile, into, target, None if logits else target_logit, weight,
+            sums.shifts, sums.sums, sums.maxima, sums.argmaxes, sums.moments, sums.weighted,
+            sums.sums.stride(0), LOG=logits,
+            # Without a cap, Triton 3.9 spends more on keeping the target's mask than on the edge's.
+            EVEN_V=head.softcap is not None and len(part.weight) % tile.block_n == 0,
         )  # fmt: skip
     return partials
-
-
-def _launch(
-    head: Head,
-    tile: Tile,
-    target: Tensor | None,
-    shift: Tensor | None,
-    out: Tensor | None,
-    epilogue: Epilogue,
-    partials: Partials,
-) -> None:
-    launch_tiles(
-        nlm_exponentials, head, tile, out, target, shift, epilogue.smoothing_weight,
-        partials.shifts, partials.sums, partials.maxima, partials.argmaxes, partials.moments,
-        partials.weighted, partials.sums.stride(0), LOG=epilogue.store_logits,
-        # Without a cap, Triton 3.9 spends more on keeping the target's mask than the edge's costs.
-        EVEN_V=head.softcap is not None and len(head.weight) % tile.block_n == 0,
-    )  # fmt: skip

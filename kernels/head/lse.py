@@ -25,7 +25,7 @@ from nlm.kernels.head.logits import (
 )
 from nlm.kernels.head.operands import Head, Randomness, RowStats
 from nlm.kernels.head.tiling import launch_tiles, tile_for
-from nlm.kernels.runtime.launch import count_tiles, launch, power_of_two
+from nlm.kernels.runtime.launch import cdiv, launch, power_of_two
 
 MAX_LOGIT_SCALE = tl.constexpr(operands.MAX_LOGIT_SCALE)
 
@@ -124,8 +124,8 @@ def nlm_lse_reduce(
 def lse_forward(head: Head, randomness: Randomness | None, out: Tensor | None) -> RowStats:
     """Each token's log-sum-exp. With `randomness` it also samples, and `out` takes the logits."""
     tile, device = tile_for(head), head.x.device
-    width = tile.block_n // tile.splits
-    N, count = len(head.x), count_tiles(len(head.weight), width)
+    width = tile.block_n // tile.epilogue_subtiles
+    N, count = head.x.shape[0], cdiv(head.weight.shape[0], width)
 
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device)

@@ -1,8 +1,11 @@
 """The values that pass between the head's launchers. The kernels and the fallback share them."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from nlm.kernels.runtime.tiles import Choice
 
 # A row's exponentials are shifted by its target's logit unless another logit is this far above
 # that. Further up, upstream / sum underflows long before the exponentials overflow.
@@ -17,12 +20,12 @@ MIN_LOG = -800.0
 # A sampling temperature near 0 would otherwise make the logit scale infinite, and 0 times that NaN.
 MAX_LOGIT_SCALE = 1e30
 
-# The loss's two routes. Its logits come from the kernel's own GEMM, or cuBLAS writes them in
-# float32, for CUBLAS_CLASSES at a time, and the kernel reads them back for its epilogue.
-FUSED, CUBLAS = "fused", "cuBLAS"
+# When cuBLAS does the loss's GEMM, it writes float32 logits for this many classes at a time.
 CUBLAS_CLASSES = 8192
 
 Rows = slice | Tensor  # a span of tokens, or their indices
+ALL = slice(None)
+Tiles = Mapping[int, Choice]  # for each `row_class` of a block of tokens
 
 
 class Head(NamedTuple):
@@ -38,17 +41,17 @@ class Head(NamedTuple):
     temperature: float
     softcap: float | None
     offset: int = 0  # the token id of the weight's first row
-    batch_invariant: bool = False  # take the same tile, and so give a token the same bits, at any N
+    batch_invariant: bool = False  # a token has the same bits at any N
     budget: int | None = None  # with none, the fallback may spend memory on speed
     exact_top: int | None = None  # if only a row's highest few logits need float32's accuracy
-    route: str | None = None  # the loss's on the kernels; any other op is always fused
+    tiles: Tiles = {}  # the fallback has none
 
     @property
     def logit_scale(self) -> float:
         return (self.softcap or 1.0) / self.temperature
 
     def tokens(self, rows: Rows) -> "Head":
-        return self._replace(x=self.x[rows])
+        return self if rows is ALL else self._replace(x=self.x[rows])
 
     def vocab_slice(self, columns: slice) -> "Head":
         bias = None if self.bias is None else self.bias[columns]
@@ -152,6 +155,8 @@ class Randomness(NamedTuple):
     temperature: Tensor | None  # (N,), positive. It divides the head's logits further.
 
     def tokens(self, rows: Rows) -> "Randomness":
+        if rows is ALL:
+            return self
         return Randomness._make(None if values is None else values[rows] for values in self)
 
 
@@ -189,6 +194,11 @@ class KLOperand(NamedTuple):
     logit_scale: float
     shift: Tensor
     log_total: Tensor
+
+
+def select(values: Tensor, rows: Rows) -> Tensor:
+    """`values[rows]`. Even a view costs microseconds, so a whole batch makes none."""
+    return values if rows is ALL else values[rows]
 
 
 def aligned(size: int, multiple: int = ROW_ALIGNMENT) -> int:

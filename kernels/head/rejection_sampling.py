@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import LOG2_E, draw
 from nlm.kernels.head.operands import Filters, Randomness, RowStats
-from nlm.kernels.runtime.launch import count_tiles, launch, power_of_two
+from nlm.kernels.runtime.launch import cdiv, launch, power_of_two
 
 MAX_BLOCK = 8192
 NO_MIN_P = tl.constexpr(-1e30)  # as a logarithm
@@ -138,6 +138,6 @@ def rejection_sample(
         nlm_rejection_sample, (N,), logits.device,
         logits, ids, randomness.uniform, *stats[2:], V, length, logits.stride(0), top_p,
         math.log(min_p) if min_p else NO_MIN_P.value, *by_row,
-        BLOCK=block, STEPS=power_of_two(count_tiles(length, block), least=2),
+        BLOCK=block, STEPS=power_of_two(cdiv(length, block), least=2),
         num_warps=8 if block > 1024 else 4,
     )  # fmt: skip

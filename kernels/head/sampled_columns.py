@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import indices
 from nlm.kernels.head.operands import Marginals
-from nlm.kernels.runtime.launch import count_tiles, launch
+from nlm.kernels.runtime.launch import cdiv, launch
 
 BLOCK_N, BLOCK_V = 32, 128
 
@@ -53,7 +53,7 @@ def nlm_marginals(
 
 def marginals(g: Tensor, r: Tensor, target: Tensor, V: int) -> Marginals:
     """Of the first V columns. `r` and `target` are contiguous."""
-    (N, width), blocks = g.shape, count_tiles(V, BLOCK_V)
+    (N, width), blocks = g.shape, cdiv(V, BLOCK_V)
     rows, sums, squares = (r.new_empty(shape) for shape in ((blocks, N), V, V))
     launch(
         nlm_marginals, (blocks,), g.device, g, r, target, rows, sums, squares,
@@ -84,7 +84,7 @@ def gather_columns(
     N, K = len(g), len(columns)
     out = torch.empty((N, K), dtype=g.dtype, device=g.device)
     launch(
-        nlm_gather_columns, (count_tiles(N, BLOCK_N) * count_tiles(K, BLOCK_V),), g.device,
+        nlm_gather_columns, (cdiv(N, BLOCK_N) * cdiv(K, BLOCK_V),), g.device,
         g, r, target, columns, weights, out, N, K, g.stride(0), BLOCK_N, BLOCK_V, num_warps=8,
     )  # fmt: skip
     return out

@@ -8,7 +8,7 @@ from torch import Tensor
 from nlm.kernels.arithmetic import LOG2_E, indices
 from nlm.kernels.head.logits import cap, load_bias, times_slope
 from nlm.kernels.head.operands import Head
-from nlm.kernels.runtime.launch import count_tiles, launch
+from nlm.kernels.runtime.launch import cdiv, launch
 
 BLOCK = 2048
 
@@ -81,7 +81,7 @@ def softmax_gradient(
     """Fill the contiguous `out` with the gradient of X Wᵀ + b. A cap needs `pre_cap`, X Wᵀ."""
     N, V = output.shape
     launch(
-        nlm_softmax_gradient, (N, count_tiles(V, BLOCK)), out.device,
+        nlm_softmax_gradient, (N, cdiv(V, BLOCK)), out.device,
         output, upstream, totals, pre_cap, head.bias, out, V, out.shape[1], output.stride(0),
         *upstream.stride(), 0 if head.bias is None else head.bias.stride(0),
         head.temperature, head.softcap, BLOCK=BLOCK, LOG=log,

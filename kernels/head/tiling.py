@@ -1,4 +1,4 @@
-"""Which route and tile the head's matmul kernels take, and the launch that they share."""
+"""Which tile the head's matmul kernels take, and the launch that they share."""
 
 from typing import Any
 
@@ -7,22 +7,22 @@ from torch import Tensor
 
 from nlm.common.gemm import gemm, spans
 from nlm.kernels.head import operands
-from nlm.kernels.head.operands import CUBLAS, FUSED, Head, aligned
+from nlm.kernels.head.operands import Head, Tiles, aligned
 from nlm.kernels.runtime.gpus import KIB, GPUSpec, gpu_of
 from nlm.kernels.runtime.launch import (
-    count_tiles,
-    describe,
+    cdiv,
     dot_precision,
     launch,
     row_alignment,
+    tma_descriptor,
 )
-from nlm.kernels.runtime.tiles import Problem, Tile, choose, look_up, row_class, tuned_for
+from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class, tuned_for
 
-WIDE = Tile(128, 256, 64, num_warps=8, num_stages=4, splits=4, persistent=1)
-WIDE_ONCE = Tile(128, 256, 64, num_warps=8, num_stages=3, splits=4)
+WIDE = Tile(128, 256, 64, num_warps=8, num_stages=4, epilogue_subtiles=4, persistent=1)
+WIDE_ONCE = Tile(128, 256, 64, num_warps=8, num_stages=3, epilogue_subtiles=4)
 # Two of these share an SM, so one's epilogue runs behind the other's matmul.
-SQUARE = Tile(128, 128, 64, num_warps=4, num_stages=3, splits=2)
-SQUARE_SPREAD = Tile(128, 128, 64, num_warps=8, num_stages=3, splits=2)
+SQUARE = Tile(128, 128, 64, num_warps=4, num_stages=3, epilogue_subtiles=2)
+SQUARE_SPREAD = Tile(128, 128, 64, num_warps=8, num_stages=3, epilogue_subtiles=2)
 SQUARE_AMD = Tile(128, 128, 64, num_warps=8, num_stages=2)
 # A warp holds whole rows of it, so its reductions cross no warps.
 AFTER_CUBLAS = Tile(32, 128, 0, num_warps=4, num_stages=1)
@@ -33,7 +33,7 @@ MIN_CUBLAS_DEPTH = 2048
 
 
 def loss_candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
-    """Both routes, the rule's choice first. Of the fused tiles, the other ops' tuned one leads."""
+    """cuBLAS and the fused tiles, the rule's choice first. The others' tuned tile leads those."""
     if not gpu.has_fast_dot:
         return (AFTER_CUBLAS,)
     tuned = tuned_for(gpu).get(problem._replace(kernel="head").key())
@@ -69,29 +69,28 @@ def loss_problem(dtype: torch.dtype, D: int, softcap: float | None) -> Problem:
     return Problem("loss", dtype, 0, int(D), softcap is not None)
 
 
-def loss_route(head: Head) -> str | None:
-    """FUSED or CUBLAS. The count of tokens has no say, so every block of a call takes the same.
-
-    None if cuBLAS refuses float32 results, so that the loss has no choice to make or to tune.
-    """
-    x, gpu = head.x, gpu_of(head.x.device)
-    half_sums = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
-    if half_sums and gpu.has_fast_dot:
-        return None
-    tile = look_up(loss_candidates, gpu, loss_problem(x.dtype, x.shape[1], head.softcap))
-    return CUBLAS if tile == AFTER_CUBLAS else FUSED
+def tiles_for(
+    gpu: GPUSpec, dtype: torch.dtype, D: int, softcap: float | None, loss: bool, one_tile: bool
+) -> Tiles:
+    """Whether cuBLAS does a `loss`'s GEMM does not depend on N, so all its blocks agree."""
+    problem = Problem("head", dtype, 0, int(D), softcap is not None)
+    # Under that setting cuBLAS refuses float32 results.
+    half_sums = dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    if loss and not (half_sums and gpu.has_fast_dot):
+        large = choose(loss_candidates, gpu, loss_problem(dtype, D, softcap))
+    else:
+        large = choose(candidates, gpu, problem)
+    if one_tile or large.tile.by_cublas:
+        return dict.fromkeys((0, 16, 64), large)
+    return {0: large} | {n: choose(candidates, gpu, problem._replace(rows=n)) for n in (16, 64)}
 
 
 def tile_for(head: Head) -> Tile:
-    (N, D), gpu = head.x.shape, gpu_of(head.x.device)
-    rows = 0 if head.batch_invariant else row_class(N)
-    if head.route == CUBLAS or (head.route == FUSED and rows == 0):
-        return choose(loss_candidates, gpu, loss_problem(head.x.dtype, D, head.softcap))
-    return choose(candidates, gpu, Problem("head", head.x.dtype, rows, D, head.softcap is not None))
+    return head.tiles[row_class(head.x.shape[0])].take()
 
 
 def cublas_slices(head: Head) -> list[slice]:
-    """The classes of each launch on that route."""
+    """The classes of each launch that follows a GEMM of cuBLAS."""
     return spans(len(head.weight), operands.CUBLAS_CLASSES)
 
 
@@ -123,25 +122,25 @@ def launch_tiles(
     x, w, bias = head.x, head.weight, head.bias
     (N, D), V = x.shape, w.shape[0]
     gpu = gpu_of(x.device)
-    programs = count_tiles(N, tile.block_m) * count_tiles(V, tile.block_n)
+    programs = cdiv(N, tile.block_m) * cdiv(V, tile.block_n)
     if programs == 0:
         return
     source: tuple[Any, Any]
-    if head.route == CUBLAS:
+    if tile.by_cublas:
         logits = torch.empty((N, aligned(V)), dtype=torch.float32, device=x.device)
         gemm(x, w.T, logits[:, :V], budget=head.budget)
         source, strides, D = (logits, None), (*logits.stride(), 0, 0), 0
     else:
         source, strides = (x, w), (*x.stride(), *w.stride())
     # Decoding is short enough for the host's cost of encoding descriptors to show.
-    tma = gpu.has_tma and tile.block_m > 64
+    tma = tile.block_m > 64 and gpu.has_tma
     tma_loads = tma and _suits_tma(x) and _suits_tma(w)
     tma_stores = tma_loads and out is not None and _suits_tma(out)
-    subtile = (tile.block_m, tile.block_n // tile.splits)
+    subtile = (tile.block_m, tile.block_n // tile.epilogue_subtiles)
     if tma_loads:
         source = (
-            describe(x, (tile.block_m, tile.block_k)),
-            describe(w, (tile.block_n, tile.block_k)),
+            tma_descriptor(x, (tile.block_m, tile.block_k)),
+            tma_descriptor(w, (tile.block_n, tile.block_k)),
         )
     persistent = tma_loads and tile.persistent > 0
     if persistent:
@@ -150,11 +149,11 @@ def launch_tiles(
     options["enable_fp_fusion"] = not head.batch_invariant
     launch(
         kernel, (programs,), x.device, *source, bias,
-        describe(out, subtile) if tma_stores and out is not None else out,
+        tma_descriptor(out, subtile) if tma_stores and out is not None else out,
         N, V, 0 if out is None else out.shape[1], head.offset, *strides,
         0 if bias is None else bias.stride(0), 0 if out is None else out.stride(0),
         head.logit_scale, head.softcap, *args, D=D, BLOCK_N=tile.block_m, BLOCK_V=tile.block_n,
-        BLOCK_D=tile.block_k, NUM_SUBTILES=tile.splits, PRECISION=dot_precision(x.dtype),
+        BLOCK_D=tile.block_k, NUM_SUBTILES=tile.epilogue_subtiles, PRECISION=dot_precision(x.dtype),
         TMA_LOADS=tma_loads, TMA_STORES=tma_stores, PERSISTENT=persistent,
         ALIGN=row_alignment(x.stride(0), w.stride(0)), FAST_TANH=takes_fast_tanh(head),
         **tile.options(gpu), **options,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nlm.kernels.arithmetic import indices, sigmoid, tanh
 from nlm.kernels.mixing.operands import GATED
-from nlm.kernels.runtime.launch import count_tiles, launch
+from nlm.kernels.runtime.launch import cdiv, launch
 
 ROWS, COLUMNS = 8, 128
 
@@ -74,7 +74,7 @@ def activation_gradient(z: Tensor, upstream: Tensor, activation: str, out: Tenso
     """`z` and `out` are contiguous, and may be the same."""
     N, H = upstream.shape
     launch(
-        nlm_activation_gradient, (count_tiles(N, ROWS), count_tiles(H, COLUMNS)), z.device,
+        nlm_activation_gradient, (cdiv(N, ROWS), cdiv(H, COLUMNS)), z.device,
         z, upstream, out, N, *upstream.stride(),
         H, GATED.get(activation, activation), activation in GATED, ROWS, COLUMNS,
     )  # fmt: skip

@@ -12,7 +12,7 @@ from nlm.kernels.arithmetic import indices, matmul_accumulate, rows_at
 from nlm.kernels.mixing.activations import activate
 from nlm.kernels.mixing.operands import GATED
 from nlm.kernels.runtime.gpus import GPUSpec, gpu_of
-from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
+from nlm.kernels.runtime.launch import cdiv, dot_precision, launch, row_alignment
 from nlm.kernels.runtime.tiles import Problem, Tile, choose, row_class
 
 GROUP = tl.constexpr(8)  # row blocks that pass over the weight together, while it is in cache
@@ -131,8 +131,8 @@ def activated_matmul(
     gated = activation in GATED
     # Under autocast a table is cast as it is loaded, and its wider rows decide what fits.
     dtype = max(x.dtype, y.dtype, key=lambda kind: kind.itemsize)
-    tile = choose(candidates, gpu, Problem("linear", dtype, row_class(N), weight.shape[1]))
-    grid = (count_tiles(N, tile.block_m) * count_tiles(H, tile.block_n // (1 + gated)),)
+    tile = choose(candidates, gpu, Problem("linear", dtype, row_class(N), weight.shape[1])).take()
+    grid = (cdiv(N, tile.block_m) * cdiv(H, tile.block_n // (1 + gated)),)
     shared = (x, weight, bias, y, z, N, *x.stride(), *weight.stride())
     constants = (
         D, H, GATED.get(activation, activation), gated, tile.block_m, tile.block_n, tile.block_k,

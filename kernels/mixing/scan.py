@@ -14,7 +14,7 @@ from torch import Tensor
 from nlm.kernels.arithmetic import LOG2_E, indices
 from nlm.kernels.mixing.operands import CHUNK, Scan
 from nlm.kernels.runtime.gpus import GPUSpec, gpu_of
-from nlm.kernels.runtime.launch import count_tiles, launch, power_of_two
+from nlm.kernels.runtime.launch import cdiv, launch, power_of_two
 from nlm.kernels.runtime.tiles import Problem, Tile, choose
 
 SHORT = 4  # the chunk of a scan that is no longer, such as one token's
@@ -155,14 +155,15 @@ def candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
 def _launch_shape(scan: Scan, backward: bool) -> tuple[tuple[int, int], tuple[int, ...], dict]:
     """The grid, the sizes and constants, and the options."""
     (B, T, H), S, gpu = scan.x.shape, scan.A.shape[1], gpu_of(scan.x.device)
-    tile = choose(candidates, gpu, Problem("scan" + "-backward" * backward, scan.x.dtype, 0, S))
+    problem = Problem("scan" + "-backward" * backward, scan.x.dtype, 0, S)
+    tile = choose(candidates, gpu, problem).take()
     sizes = (T, H, S, tile.block_m, tile.block_n, SHORT if T <= SHORT else CHUNK)
     # A product that is fused into a sum across lanes rounds otherwise in each lane, and the lanes
     # then store different values to one address. The kernels write out their own multiply-adds.
     options = {"num_warps": tile.num_warps, "num_stages": 1, "enable_fp_fusion": False}
     if tile.num_warps <= 4 and not gpu.is_amd:  # left alone, ptxas spills to reach fewer registers
         options["maxnreg"] = 255 if backward or tile.num_warps == 1 else 128
-    return (B, count_tiles(H, tile.block_m)), sizes, options
+    return (B, cdiv(H, tile.block_m)), sizes, options
 
 
 def scan(operands: Scan, y: Tensor, final: Tensor, kept: Tensor | None) -> None:

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nlm.common.gemm import gemm as cublas_gemm
 from nlm.kernels.arithmetic import indices
-from nlm.kernels.runtime.gpus import gpu_of
-from nlm.kernels.runtime.launch import count_tiles, launch
+from nlm.kernels.runtime.gpus import GPUSpec, gpu_of
+from nlm.kernels.runtime.launch import cdiv, dot_precision, launch
 from nlm.kernels.runtime.tiles import Tile
 
 MIN_SPLIT_STEPS = 8  # of a split's loop over K
@@ -86,9 +87,14 @@ def nlm_grouped_gemm(
         block -= blocks
 
 
+def grouped_gemm_tile(gpu: GPUSpec, dtype: torch.dtype) -> Tile:
+    """One launch has results both thin and square."""
+    return Tile(64, 64, 128 // dtype.itemsize, num_warps=4, num_stages=2 if gpu.is_amd else 3)
+
+
 def _count_blocks(gemm: Gemm, tile: Tile) -> int:
     width = 1 if gemm.b is None else gemm.b.shape[1]
-    return count_tiles(len(gemm.a), tile.block_m) * count_tiles(width, tile.block_n)
+    return cdiv(len(gemm.a), tile.block_m) * cdiv(width, tile.block_n)
 
 
 def grouped_gemm(gemms: list[Gemm], tile: Tile, precision: str, split: int | None = None) -> None:
@@ -103,26 +109,31 @@ def grouped_gemm(gemms: list[Gemm], tile: Tile, precision: str, split: int | Non
             _Sizes._make((M, K, split or K, width, *a.stride(), *b_strides, out.stride(0)))
         )
     if blocks := sum(_count_blocks(gemm, tile) for gemm in gemms):
-        device, splits = gemms[0].out.device, count_tiles(sizes[0].K, split) if split else 1
+        device, splits = gemms[0].out.device, cdiv(sizes[0].K, split) if split else 1
         launch(
             nlm_grouped_gemm, (blocks, splits), device, *zip(*gemms, strict=True), tuple(sizes),
             tile.block_m, tile.block_n, tile.block_k, precision, **tile.options(gpu_of(device)),
         )  # fmt: skip
 
 
-def split_k_gemm(gemm: Gemm, tile: Tile, precision: str) -> None:
-    """One float32 job. A weight's gradient has few tiles and a long K, so K is shared out.
+def layer_gemm(gemm: Gemm) -> None:
+    """cuBLAS obeys the matmul setting for TF32. A layer owes cuDNN's, whose default differs.
 
-    The partial results are added in a fixed order, with no atomics.
+    Then the GEMM is ours. A weight's gradient has few tiles and a long K, so K is shared out, and
+    the partial results are added in a fixed order, with no atomics.
     """
     a, b, out, addend = gemm
+    precision = dot_precision(a.dtype, in_layer=True)
+    if precision == dot_precision(a.dtype) and b is not None:
+        return cublas_gemm(a, b, out, accumulate=addend is not None)
+    tile = grouped_gemm_tile(gpu_of(a.device), a.dtype)
     most = 2 * gpu_of(out.device).num_sms // max(_count_blocks(gemm, tile), 1)
-    steps = count_tiles(a.shape[1], tile.block_k)
+    steps = cdiv(a.shape[1], tile.block_k)
     splits = min(most, steps // MIN_SPLIT_STEPS)
     if splits < 2 or addend is not None:
         return grouped_gemm([gemm], tile, precision)
-    split = count_tiles(steps, splits) * tile.block_k
-    shape = (count_tiles(a.shape[1], split), *out.shape)
+    split = cdiv(steps, splits) * tile.block_k
+    shape = (cdiv(a.shape[1], split), *out.shape)
     partials = torch.empty(shape, dtype=out.dtype, device=out.device)
     grouped_gemm([Gemm(a, b, partials.flatten(0, 1))], tile, precision, split)
     torch.sum(partials, 0, out=out)

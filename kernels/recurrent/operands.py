@@ -1,11 +1,14 @@
 """What the recurrent launchers and their fallbacks take. This module does not import Triton."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 NORM_EPSILON = 1e-5
+SINGLE_SM, MULTI_SM, PER_STEP = STRATEGIES = ("single-SM", "multi-SM", "per-step")
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,39 @@ class Layer(NamedTuple):
     def T(self) -> int:
         offsets = self.seq.offsets
         return self.x.shape[int(self.batch_first)] if offsets is None else offsets.shape[0]
+
+    @property
+    def H(self) -> int:
+        return self.weights.w_hh.shape[1] // CELLS[self.cell].gates
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.x.dtype, device=self.x.device)
+
+    def by_token(self, width: int) -> Tensor:
+        return self.empty(self.h.shape[0], math.prod(self.x.shape[:-1]), width)
+
+    def empty_results(self, cells: bool) -> list[Tensor]:
+        """The output and the final h. Then, where they exist, the final c and every c."""
+        (directions, _, P), tokens, c = self.h.shape, self.x.shape[:-1], self.c
+        results = [self.empty(*tokens, directions * P), self.empty(*self.h.shape)]
+        if c is not None:
+            results.append(self.empty(*c.shape, dtype=c.dtype))
+            if cells:
+                results.append(self.empty(*tokens, directions * c.shape[2], dtype=c.dtype))
+        return results
+
+    def saved_parts(self) -> list[bool]:
+        """Which fields of `Saved` this layer's backward needs."""
+        optional = (self.c, self.weights.gain_hh, self.weights.w_hr)
+        return [True, True, *(tensor is not None for tensor in optional)]
+
+    def empty_saved(self, save: bool) -> "Saved":
+        cell, H = CELLS[self.cell], self.H
+        widths = (cell.num_preacts * H, self.h.shape[2], H, cell.gates * H, H)
+        needed = self.saved_parts() if save else [True, False, False, False, False]
+        return Saved._make(
+            self.by_token(w) if need else None for w, need in zip(widths, needed, strict=True)
+        )
 
 
 def from_flat(tensors: Any, cell: str, batch_first: bool) -> Layer:

@@ -11,14 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from nlm.kernels.arithmetic import indices, rows_at
+from nlm.kernels.recurrent import tiling
 from nlm.kernels.recurrent.cells import FUNCTIONS, hidden_part, plus, preactivations
-from nlm.kernels.recurrent.grouped_gemm import Gemm, grouped_gemm
+from nlm.kernels.recurrent.grouped_gemm import Gemm, grouped_gemm, grouped_gemm_tile
 from nlm.kernels.recurrent.indexing import Offsets, read, write
-from nlm.kernels.recurrent.matmul import MatmulConfig, Operand, matmul_streamed
+from nlm.kernels.recurrent.matmul import Operand, matmul_streamed
 from nlm.kernels.recurrent.operands import CELLS, Step
-from nlm.kernels.recurrent.tiling import grouped_gemm_tile, tile_for
 from nlm.kernels.runtime.gpus import gpu_of
-from nlm.kernels.runtime.launch import count_tiles, dot_precision, launch, row_alignment
+from nlm.kernels.runtime.launch import cdiv, dot_precision, launch, row_alignment
+from nlm.kernels.runtime.tiles import settings
 
 GRADIENT_ROWS, GRADIENT_COLUMNS = 4, 128
 
@@ -99,26 +100,20 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 def step_forward(
     step: Step, cell: str, new_h: Tensor, new_c: Tensor | None, z: Tensor | None, in_layer: bool
 ) -> None:
-    """Fill the new state, and the pre-activations. Operands are cast to `new_h`'s dtype as they
-    arrive."""
+    """Fill the new state and the pre-activations. Operands take `new_h`'s dtype as they load."""
     x, h, c, w_ih, w_hh, b_ih, b_hh, resets = step
     (B, D), H, device = x.shape, h.shape[1], x.device
-    strides = (
-        x.stride(),
-        h.stride(),
-        (0, 0) if c is None else c.stride(),
-        w_ih.stride(),
-        w_hh.stride(),
-    )
-    tile = tile_for(cell, device, (x, h, w_ih, w_hh), B, H)
+    dtypes = (x.dtype, h.dtype, w_ih.dtype, w_hh.dtype)
     precision = dot_precision(new_h.dtype, in_layer)
+    route = tiling.choose(cell, dtypes, B, D, H, precision, settings(device))
+    tile, of_x, of_h = route.choice.take(), x.stride(), h.stride()
+    of_w_ih, of_w_hh = w_ih.stride(), w_hh.stride()
     launch(
-        nlm_step, (count_tiles(B, tile.block_m), count_tiles(H, tile.block_n)), device,
+        nlm_step, (cdiv(B, tile.block_m), cdiv(H, tile.block_n)), device,
         Step(x, h, c, w_ih, w_hh, _contiguous(b_ih), _contiguous(b_hh), _contiguous(resets)),
-        strides, new_h, new_c, z, B, FUNCTIONS[cell][0], CELLS[cell],
-        *(MatmulConfig(K, tile.block_k, tile.splits, precision) for K in (D, H)),
-        tile.block_m, tile.block_n, row_alignment(*(strides[i][0] for i in (0, 1, 3, 4))),
-        **tile.options(gpu_of(device)),
+        (of_x, of_h, (0, 0) if c is None else c.stride(), of_w_ih, of_w_hh), new_h, new_c, z, B,
+        FUNCTIONS[cell][0], CELLS[cell], route.over_D, route.over_H, tile.block_m, tile.block_n,
+        row_alignment(of_x[0], of_h[0], of_w_ih[0], of_w_hh[0]), **route.options,
     )  # fmt: skip
 
 
@@ -158,7 +153,7 @@ def step_backward(
     d_state = torch.empty(size, dtype=z.dtype, device=device) if kind.separate_gates else d_input
     old, d_old = (step.h, out.h) if step.c is None else (step.c, out.c)
     launch(
-        nlm_step_gradients, (count_tiles(B, GRADIENT_ROWS), count_tiles(H, GRADIENT_COLUMNS)),
+        nlm_step_gradients, (cdiv(B, GRADIENT_ROWS), cdiv(H, GRADIENT_COLUMNS)),
         device,
         z, old, dh, dc, (old.stride(), dh.stride(), (0, 0) if dc is None else dc.stride()),
         _contiguous(step.resets), d_input, d_state if kind.separate_gates else None, d_old, B,

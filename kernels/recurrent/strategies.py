@@ -4,7 +4,8 @@
     multi-SM    Persistent. A group of programs holds it, and meets at a grid barrier every step.
     per-step    One launch for each step, which reads the weight again.
 
-Each is a `Tile`, whose `block_m` counts rows of the batch and `block_n` hidden units.
+`choose` ranks them for a shape. A tile's `block_m` counts rows of the batch, and `block_n` hidden
+units.
 """
 
 import functools
@@ -15,12 +16,11 @@ import torch
 
 from nlm.kernels.recurrent import grid_barrier
 from nlm.kernels.recurrent.matmul import MatmulConfig
-from nlm.kernels.recurrent.operands import CELLS, Cell
+from nlm.kernels.recurrent.operands import CELLS, MULTI_SM, PER_STEP, SINGLE_SM, Cell
 from nlm.kernels.runtime.gpus import KIB, GPUSpec
-from nlm.kernels.runtime.launch import count_tiles, power_of_two
-from nlm.kernels.runtime.tiles import Problem, Tile, preferred, row_class
+from nlm.kernels.runtime.launch import cdiv, power_of_two
+from nlm.kernels.runtime.tiles import Choice, Problem, Settings, Tile, preferred, row_class
 
-SINGLE_SM, MULTI_SM, PER_STEP = STRATEGIES = ("single-SM", "multi-SM", "per-step")
 # Groups that are not resident together run in waves. Beyond this many, per-step is no slower.
 MAX_WAVES = 4
 BYTES_IN_FLIGHT = 256  # of operands on their way to resident weights, for each thread, at most
@@ -43,20 +43,20 @@ class Shape(NamedTuple):
         return Problem(name, self.dtype, row_class(self.B), self.H)
 
     def groups(self, tile: Tile) -> int:
-        return self.directions * count_tiles(self.B, tile.block_m)
+        return self.directions * cdiv(self.B, tile.block_m)
 
     def group_size(self, tile: Tile) -> int:
-        return count_tiles(self.H, tile.block_n)
+        return cdiv(self.H, tile.block_n)
 
     def outputs(self, tile: Tile) -> int:
         """A program's columns of h."""
         if self.P == self.H:
             return tile.block_n
-        return power_of_two(count_tiles(self.P, self.group_size(tile)), min(tile.block_n, 16))
+        return power_of_two(cdiv(self.P, self.group_size(tile)), min(tile.block_n, 16))
 
 
 def strategy_of(tile: Tile) -> str:
-    return PER_STEP if not tile.persistent else MULTI_SM if tile.splits > 1 else SINGLE_SM
+    return PER_STEP if not tile.persistent else MULTI_SM if tile.split_k > 1 else SINGLE_SM
 
 
 def groups_at_once(gpu: GPUSpec, shape: Shape, tile: Tile) -> int:
@@ -68,7 +68,7 @@ def groups_at_once(gpu: GPUSpec, shape: Shape, tile: Tile) -> int:
 
 def _spare_bytes(gpu: GPUSpec, shape: Shape, tile: Tile) -> int:
     """An estimate of the shared memory that a resident tile's weights leave."""
-    H, P = (count_tiles(size, tile.block_k) * tile.block_k for size in (shape.H, shape.P))
+    H, P = (cdiv(size, tile.block_k) * tile.block_k for size in (shape.H, shape.P))
     if strategy_of(tile) == SINGLE_SM:
         P = shape.outputs(tile)
     gates, projects = CELLS[shape.cell].gates, shape.P != shape.H
@@ -89,12 +89,12 @@ def candidates(gpu: GPUSpec, shape: Shape) -> list[Tile]:
 
     def waves(tile: Tile) -> int:
         at_once = groups_at_once(gpu, shape, tile)
-        return count_tiles(shape.groups(tile), at_once) if at_once else MAX_WAVES + 1
+        return cdiv(shape.groups(tile), at_once) if at_once else MAX_WAVES + 1
 
     warps = 4 if gpu.is_amd else 8
     depth = max(min(whole, 512 // size), 16 * warps)
     multi_sm = [
-        Tile(rows, units, depth, warps, num_stages=1, splits=warps, persistent=1)
+        Tile(rows, units, depth, warps, num_stages=1, split_k=warps, persistent=1)
         for rows in (16, 32)
         for units in (8, 16, 32)
         # Each warp has accumulators of its own for the whole tile.
@@ -114,7 +114,7 @@ def candidates(gpu: GPUSpec, shape: Shape) -> list[Tile]:
     # Backward stages an operand and a weight for every gate.
     depth = power_of_two(gpu.shared_memory // (stages * gates * 32 * size) + 1, 32) // 2
     depth = min(depth, 256)
-    thin = Tile(16, 16, depth, num_warps=4, num_stages=stages, splits=4 if depth >= 64 else 1)
+    thin = Tile(16, 16, depth, num_warps=4, num_stages=stages, split_k=4 if depth >= 64 else 1)
     wide = Tile(64, 32, max(depth // 4, 16), num_warps=4, num_stages=stages)
     crowded = shape.groups(thin) * shape.group_size(thin) > 2 * gpu.num_sms
     return [*resident, *((wide, thin) if crowded else (thin, wide))]
@@ -164,7 +164,7 @@ def options_for(gpu: GPUSpec, tile: Tile, phases: KernelConfig) -> dict[str, int
 
 
 def _matmul_over_hidden(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) -> MatmulConfig:
-    plain = MatmulConfig(shape.H, tile.block_k, tile.splits, shape.precision)
+    plain = MatmulConfig(shape.H, tile.block_k, tile.split_k, shape.precision)
     if strategy_of(tile) != MULTI_SM:
         return plain
     results = 1 if backward else CELLS[shape.cell].gates
@@ -176,13 +176,12 @@ def _matmul_over_hidden(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) 
         plain,
         prefetch=in_flight * 32 * tile.num_warps // chunk,
         staged=min(spare // chunk, MAX_STAGED),
-        merges_gates=4 * tile.splits * sums <= spare,
+        merges_gates=4 * tile.split_k * sums <= spare,
     )
 
 
-@functools.cache
 def launches(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) -> tuple[KernelConfig, ...]:
-    """The launches of one step, or the one launch of all. `shape.B` is not read."""
+    """The launches of one step, or the one launch of all."""
     single_sm, projects = strategy_of(tile) == SINGLE_SM, shape.P != shape.H
     regroups, group_size = shape.normalises and not single_sm, shape.group_size(tile)
     over_H = _matmul_over_hidden(gpu, shape, tile, backward)
@@ -191,7 +190,7 @@ def launches(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) -> tuple[Ke
         CELLS[shape.cell], shape.H, shape.P, shape.directions, shape.batch_first,
         shape.normalises, projects, bool(tile.persistent), single_sm, regroups, group_size,
         tile.block_m, tile.block_n, shape.outputs(tile),
-        power_of_two(count_tiles(tile.block_m, group_size), 1), power_of_two(shape.H, 16),
+        power_of_two(cdiv(tile.block_m, group_size), 1), power_of_two(shape.H, 16),
         *((over_H, over_P) if backward else (over_P, over_H)),
         does_projection=backward and projects,
     )  # fmt: skip
@@ -213,3 +212,31 @@ def launches(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) -> tuple[Ke
     for phase, exchanged in phases:
         result.append(replace(idle if exchanged else result.pop(), **{phase: True}))  # type: ignore[arg-type]
     return tuple(result)
+
+
+class Route(NamedTuple):
+    strategy: str
+    choice: Choice
+    launches: tuple[tuple[KernelConfig, dict[str, int]], ...]  # each with Triton's options
+    groups: int  # one for each direction and tile of the batch
+    group_size: int  # programs
+    groups_at_once: int
+
+    def __str__(self) -> str:
+        sizes = f"{self.groups} groups of {self.group_size} programs"
+        return f"{self.choice.problem.kernel} is {self.strategy}; {sizes}; tile {self.choice.tile}"
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(shape: Shape, backward: bool, settings: Settings) -> tuple[Route, ...]:
+    """The routes to try, in order, for any T. Only the compiler and driver know which can run."""
+    gpu = settings.gpu
+    problem, every = shape.problem(backward), tuple(candidates(gpu, shape))
+    return tuple(
+        Route(
+            strategy_of(tile), Choice(problem, tile, every),
+            tuple((c, options_for(gpu, tile, c)) for c in launches(gpu, shape, tile, backward)),
+            shape.groups(tile), shape.group_size(tile), groups_at_once(gpu, shape, tile),
+        )
+        for tile in tiles_for(gpu, shape, backward)
+    )  # fmt: skip

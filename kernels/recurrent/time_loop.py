@@ -12,14 +12,14 @@ from nlm.kernels.recurrent.backward import nlm_recurrent_backward
 from nlm.kernels.recurrent.cells import FUNCTIONS
 from nlm.kernels.recurrent.forward import nlm_recurrent_forward
 from nlm.kernels.recurrent.grid_barrier import SPACING
-from nlm.kernels.recurrent.operands import CELLS, Layer, Saved, Weights
-from nlm.kernels.runtime import tape
-from nlm.kernels.runtime.events import listeners, tell
+from nlm.kernels.recurrent.operands import CELLS, Layer, Saved
+from nlm.kernels.recurrent.strategies import MULTI_SM, PER_STEP, Route
+from nlm.kernels.runtime.events import RouteChoice, listeners, tell
 from nlm.kernels.runtime.gpus import gpu_of
-from nlm.kernels.runtime.launch import Prepared, dot_precision, launch_in_turn
-from nlm.kernels.runtime.tiles import Choice, Tile
+from nlm.kernels.runtime.launch import CompiledLaunch, dot_precision, launch_steps
+from nlm.kernels.runtime.tiles import settings
 
-Allowed = Callable[[Tile], bool]
+Allowed = Callable[[Route], bool]
 # The driver's words, when MPS or MIG leaves too few SMs for a cooperative launch or forbids it.
 REFUSALS = ("cooperative launch", "operation not supported", "operation not permitted")
 
@@ -27,8 +27,7 @@ multi_sm_failures: dict[torch.device, str] = {}  # how that strategy failed on e
 
 
 class LayerGradients(NamedTuple):
-    """What the backward time loop leaves for the parameters' gradients, each (directions, N,
-    width)."""
+    """What the time loop leaves for the parameters' gradients, each (directions, N, width)."""
 
     z: Tensor
     unnormalised: Tensor | None
@@ -38,7 +37,7 @@ class LayerGradients(NamedTuple):
 
 def shape_of(layer: Layer) -> strategies.Shape:
     directions, B, P = layer.h.shape
-    H, dtype = layer.weights.w_hh.shape[1] // CELLS[layer.cell].gates, layer.x.dtype
+    H, dtype = layer.H, layer.x.dtype
     precision = dot_precision(dtype, in_layer=True)
     normalises = layer.weights.gain_hh is not None
     return strategies.Shape(
@@ -48,7 +47,6 @@ def shape_of(layer: Layer) -> strategies.Shape:
 
 def disable_multi_sm(device: torch.device, why: str) -> None:
     multi_sm_failures[device] = why
-    tape.tapes.clear()
     warnings.warn(
         f"nlm's multi-SM recurrent kernel cannot be used on {device}: {why}. Large layers will "
         "launch a kernel for each step, which is slower.",
@@ -56,59 +54,47 @@ def disable_multi_sm(device: torch.device, why: str) -> None:
     )
 
 
-def _launched(phases: list[Prepared], shape: strategies.Shape, tile: Tile, rounds: int) -> bool:
-    """False if the driver refuses a cooperative launch, and nothing has run."""
-    device, groups = phases[0].device, shape.groups(tile)
-    at_once = strategies.groups_at_once(gpu_of(device), shape, tile)
-    for first in range(0, groups, at_once):
-        programs = min(at_once, groups - first) * shape.group_size(tile)
-        try:
-            launch_in_turn(phases, programs, [(step, first) for step in range(rounds)])
-        except RuntimeError as error:
-            cooperative = strategies.strategy_of(tile) == strategies.MULTI_SM
-            if not (cooperative and first == 0 and any(words in str(error) for words in REFUSALS)):
-                raise
-            disable_multi_sm(device, f"the driver refuses its cooperative launch ({error})")
-            return False
-    return True
-
-
 def _run(
-    start: Callable[..., Prepared], layer: Layer, weights: Weights, saved: Saved, backward: bool,
-    allowed: Allowed,
-) -> None:  # fmt: skip
-    """Take the first tile that can run. `start` prepares a kernel, given what the tile decides."""
+    kernel: Any, layer: Layer, operands: tuple, cell: Any, backward: bool, allowed: Allowed
+) -> None:
+    """Take the first route that can run. `operands` are the kernel's, from T to its scratch."""
     shape, device = shape_of(layer), layer.x.device
     gpu = gpu_of(device)
     if shape.B == 0:
         return
-    common = (layer.T, shape.B, saved.z.shape[1], weights, layer.seq, saved)
-    for tile in strategies.tiles_for(gpu, shape, backward):
-        groups, multi_sm = shape.groups(tile), strategies.strategy_of(tile) == strategies.MULTI_SM
-        if (multi_sm and device in multi_sm_failures) or not allowed(tile):
+    for route in strategies.choose(shape, backward, settings(device)):
+        multi_sm, groups, at_once = route.strategy == MULTI_SM, route.groups, route.groups_at_once
+        if (multi_sm and device in multi_sm_failures) or not allowed(route):
             continue
         counters = (
             layer.x.new_zeros(groups * SPACING.value, dtype=torch.int64) if multi_sm else None
         )
         phases = [
-            start(common, counters, config, strategies.options_for(gpu, tile, config))
-            for config in strategies.launches(gpu, shape._replace(B=0), tile, backward)
+            CompiledLaunch(kernel, device, (0, 0), *operands, counters, cell, config, **options)
+            for config, options in route.launches
         ]
         # The rule only estimates shared memory. The compiler knows.
         if any(phase.shared_memory > gpu.shared_memory for phase in phases):
             continue
-        if _launched(phases, shape, tile, 1 if tile.persistent else layer.T + backward):
-            if listeners:
-                tell(
-                    Choice(shape.problem(backward), tile, tuple(strategies.candidates(gpu, shape)))
-                )
-            return
+        steps, first = range(layer.T + backward if route.strategy == PER_STEP else 1), 0
+        try:
+            for first in range(0, groups, at_once):
+                programs = min(at_once, groups - first) * route.group_size
+                launch_steps(phases, programs, [(step, first) for step in steps])
+        except RuntimeError as error:
+            if not (multi_sm and first == 0 and any(words in str(error) for words in REFUSALS)):
+                raise
+            disable_multi_sm(device, f"the driver refuses its cooperative launch ({error})")
+            continue  # nothing has run
+        if listeners:
+            tell(RouteChoice(route))
+            tell(route.choice)
+        return
     raise RuntimeError(f"no recurrent kernel for {shape} fits the shared memory of {gpu.name}")
 
 
 def _scratch(layer: Layer, wanted: bool, blocks: int, dtype: torch.dtype) -> Tensor | None:
-    shape = shape_of(layer)
-    size = (shape.directions, shape.B, blocks * shape.H)
+    size = (*layer.h.shape[:2], blocks * layer.H)
     return torch.empty(size, dtype=dtype, device=layer.x.device) if wanted else None
 
 
@@ -117,7 +103,7 @@ def recurrent_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Fill `y`, `cells` and `saved`, whose z holds the input's matmuls. Gives the final h and c.
 
-    Operands are contiguous. It takes the best tile that is `allowed`.
+    Operands are contiguous. It takes the best route that is `allowed`.
     """
     weights, device, dtype = layer.weights, y.device, y.dtype
     states = torch.empty((2, *layer.h.shape), dtype=dtype, device=device)
@@ -129,14 +115,11 @@ def recurrent_forward(
     )
     regrouped = _scratch(layer, weights.gain_hh is not None, CELLS[layer.cell].gates, torch.float32)
     unprojected = _scratch(layer, weights.w_hr is not None, 1, dtype)
-
-    def start(common: tuple, counters: Tensor | None, config: Any, options: dict) -> Prepared:
-        return Prepared(
-            nlm_recurrent_forward, device, (0, 0), *common, states, cell_state, y, cells, regrouped,
-            unprojected, counters, FUNCTIONS[layer.cell][0], config, **options,
-        )  # fmt: skip
-
-    _run(start, layer, weights, saved, False, allowed)
+    operands = (
+        layer.T, layer.h.shape[1], saved.z.shape[1], weights, layer.seq, saved, states, cell_state,
+        y, cells, regrouped, unprojected,
+    )  # fmt: skip
+    _run(nlm_recurrent_forward, layer, operands, FUNCTIONS[layer.cell][0], False, allowed)
     return states[0], cell_state
 
 
@@ -157,12 +140,8 @@ def recurrent_backward(
     # Tensor cores take a weight best with its reduced axis contiguous, and every step reads it.
     w_hh = w.w_hh.unflatten(1, (CELLS[layer.cell].gates, -1)).mT.contiguous()
     w_hr = None if w.w_hr is None else w.w_hr.mT.contiguous()
-    weights = w._replace(w_hh=w_hh, w_hr=w_hr)
-
-    def start(common: tuple, counters: Tensor | None, config: Any, options: dict) -> Prepared:
-        return Prepared(
-            nlm_recurrent_backward, layer.x.device, (0, 0), *common, *states, *upstream, out,
-            regrouped, counters, FUNCTIONS[layer.cell][1], config, **options,
-        )  # fmt: skip
-
-    _run(start, layer, weights, saved, True, allowed)
+    operands = (
+        layer.T, layer.h.shape[1], saved.z.shape[1], w._replace(w_hh=w_hh, w_hr=w_hr), layer.seq,
+        saved, *states, *upstream, out, regrouped,
+    )  # fmt: skip
+    _run(nlm_recurrent_backward, layer, operands, FUNCTIONS[layer.cell][1], True, allowed)

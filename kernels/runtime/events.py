@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Callers test this before they build an event, so that a launch pays nothing for it.
 listeners: list[list[object]] = []
 
 
-class PlanChoice(NamedTuple):
-    description: str
+class RouteChoice(NamedTuple):
+    route: Any  # the record of a decision, whose `str` says it in words
 
 
 class Launch(NamedTuple):
@@ -25,7 +25,7 @@ def tell(event: object) -> None:
 
 @contextmanager
 def listening() -> Iterator[list[object]]:
-    """Yields the list that collects every `Launch`, tile `Choice` and `Plan`, from any thread."""
+    """Yields the list that collects each `RouteChoice`, `Choice` and `Launch`, of any thread."""
     listeners.append([])
     try:
         yield listeners[-1]
@@ -42,3 +42,9 @@ def unheard() -> Iterator[None]:
         yield
     finally:
         listeners.extend(absent)
+
+
+def routes_in(events: list[object]) -> str | None:
+    """In words, and each once."""
+    routes = (str(event.route) for event in events if isinstance(event, RouteChoice))
+    return ". ".join(dict.fromkeys(routes)) or None

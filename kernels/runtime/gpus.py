@@ -3,16 +3,14 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 KIB = 1024
 
 
-@dataclass(frozen=True)
-class GPUSpec:
+class GPUSpec(NamedTuple):
     name: str
     arch: str  # "sm_90", "gfx942"
     num_sms: int

@@ -14,7 +14,6 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nlm.kernels.runtime import tape
 from nlm.kernels.runtime.events import Launch, listeners, tell
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -50,65 +49,20 @@ def launch(
         return
     if listeners:
         tell(Launch(kernel.fn.__name__, math.prod(grid), 1))
-    if (recorder := tape.thread.recorder) is None:
-        _start(kernel, grid, device, *args, **options)
-        return
-    with recorder.pause():
-        compiled = _start(kernel, grid, device, *args, **options)
-    recorder.launches += 1
-    args = tuple(_taped(each) for each in args)
-    if INTERPRETED or _is_elsewhere(device):
-        recorder.add(functools.partial(_start, kernel, grid, device, **options), args, {}, None)
-    else:  # compiled code takes every parameter by position, and has its options built in
-        args += tuple(options[name] for name in kernel.arg_names[len(args) :])
-        recorder.add(_direct(compiled, grid, device), args, {}, None, pointers=True)
-
-
-def _direct(compiled: Any, grid: tuple[int, ...], device: torch.device) -> Callable[..., None]:
-    """Launch compiled code as Inductor does, or by Triton's own way if a tool has hooked that."""
-    grid = (*grid, 1, 1)[:3]
-    hooked, hooks = compiled[grid], triton.knobs.runtime
-    run, current_stream = compiled.run, triton.runtime.driver.active.get_current_stream
-    handles = (compiled.function, compiled.packed_metadata, None, None, None)
-
-    def start(*args: Any) -> None:
-        if getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):
-            hooked(*args)
-        else:
-            run(*grid, current_stream(device.index), *handles, *args)
-
-    return start
-
-
-def _taped(argument: Any) -> Any:
-    if not isinstance(argument, TensorDescriptor):
-        return argument
-    return tape.Rebuilt(describe, (argument.base, tuple(argument.block_shape)))
-
-
-def _is_elsewhere(device: torch.device) -> bool:
-    return device.type == "cuda" and device.index != torch.cuda.current_device()
-
-
-def _start(
-    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
-) -> Any:
-    """Gives the compiled kernel, if one ran."""
     options.setdefault("enable_fp_fusion", True)  # the default until Triton 3.10
-    if device.type == "meta":
-        if collectors:
-            collectors[-1](kernel.run(*args, grid=grid, warmup=True, **options))
-        return None
-    if INTERPRETED:
-        with repaired():
-            return kernel.run(*args, grid=grid, warmup=False, **options)
-    if _is_elsewhere(device):
-        with torch.cuda.device(device):
-            return kernel.run(*args, grid=grid, warmup=False, **options)
-    return kernel.run(*args, grid=grid, warmup=False, **options)
+    if device.type != "meta":
+        with repaired() if INTERPRETED else _current(device):
+            kernel.run(*args, grid=grid, warmup=False, **options)
+    elif collectors:
+        collectors[-1](kernel.run(*args, grid=grid, warmup=True, **options))
 
 
-class Prepared:
+def _current(device: torch.device) -> AbstractContextManager:
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else nullcontext()
+
+
+class CompiledLaunch:
     """A kernel that is compiled for its arguments, to be launched many times over.
 
     Triton spends most of a launch on matching arguments to compiled code. That is done once here.
@@ -121,7 +75,7 @@ class Prepared:
         options.setdefault("enable_fp_fusion", True)
         self.kernel, self.device, self.args, self.options = kernel, device, args, options
         self.compiled = None
-        if device.type == "cuda" or (device.type == "meta" and collectors):
+        if not INTERPRETED and (device.type == "cuda" or (device.type == "meta" and collectors)):
             with _current(device):
                 self.compiled = kernel.run(*leading, *args, grid=(1,), warmup=True, **options)
 
@@ -129,32 +83,28 @@ class Prepared:
     def shared_memory(self) -> int:
         return 0 if self.compiled is None else self.compiled.metadata.shared
 
-    def launcher(self, programs: int) -> Callable[..., None]:
-        """A function of all the arguments."""
+    def launcher(self, programs: int) -> tuple[Callable[..., Any], tuple]:
+        """A function of all the arguments, and those that follow the leading ones."""
         if self.compiled is not None:
-            return _direct(self.compiled, (programs,), self.device)
-        return functools.partial(_start, self.kernel, (programs,), self.device, **self.options)
+            return self.compiled[programs, 1, 1], _pointers(self.args)
+        run = functools.partial(self.kernel.run, grid=(programs,), warmup=False, **self.options)
+        return repaired()(run) if INTERPRETED else run, self.args
 
 
-def launch_in_turn(kernels: list[Prepared], programs: int, rounds: list[tuple]) -> None:
-    """For each round's leading arguments, launch every kernel."""
+def launch_steps(kernels: list[CompiledLaunch], programs: int, steps: list[tuple]) -> None:
+    """For each step's leading arguments, launch every kernel."""
     device = kernels[0].device
     for kernel in kernels if listeners else ():
-        tell(Launch(kernel.kernel.fn.__name__, programs, len(rounds)))
+        tell(Launch(kernel.kernel.fn.__name__, programs, len(steps)))
     if device.type == "meta":
         for kernel in kernels if collectors else ():
             collectors[-1](kernel.compiled)
         return
     with _current(device):
         launchers = [kernel.launcher(programs) for kernel in kernels]
-    compiled = kernels[0].compiled is not None
-    run = functools.partial(_run_rounds, device, launchers, rounds)
-    arguments, recorder = tuple(kernel.args for kernel in kernels), tape.thread.recorder
-    with nullcontext() if recorder is None else recorder.pause():
-        run(*(_pointers(arguments) if compiled else arguments))
-    if recorder is not None:
-        recorder.launches += 1
-        recorder.add(run, arguments, {}, None, pointers=compiled)
+        for leading in steps:
+            for launcher, args in launchers:
+                launcher(*leading, *args)
 
 
 def _pointers(value: Any) -> Any:
@@ -164,19 +114,6 @@ def _pointers(value: Any) -> Any:
     return tuple(map(_pointers, value)) if isinstance(value, tuple) else value
 
 
-def _run_rounds(
-    device: torch.device, launchers: list[Callable], rounds: list[tuple], *args: Any
-) -> None:
-    with _current(device):
-        for leading in rounds:
-            for launcher, own in zip(launchers, args, strict=True):
-                launcher(*leading, *own)
-
-
-def _current(device: torch.device) -> AbstractContextManager:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
 class _Thread(threading.local):
     has_context = False
 
@@ -184,7 +121,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def describe(matrix: torch.Tensor, block: tuple[int, int]) -> TensorDescriptor:
+def tma_descriptor(matrix: torch.Tensor, block: tuple[int, int]) -> TensorDescriptor:
     """A TMA descriptor. Triton encodes it before it binds a CUDA context, so this binds one.
 
     A thread that has made no CUDA call yet, such as autograd's, has none. Only `set_device` is sure
@@ -208,7 +145,7 @@ def row_alignment(*strides: int) -> int:
     return math.gcd(8, *strides)
 
 
-def count_tiles(size: int, tile: int) -> int:
+def cdiv(size: int, tile: int) -> int:
     """`triton.cdiv`, without the microsecond that its constexpr wrapper costs on every launch."""
     return -(-size // tile)
 

@@ -14,9 +14,8 @@ from typing import NamedTuple
 import torch
 
 from nlm import compat
-from nlm.kernels.runtime import tape
 from nlm.kernels.runtime.events import listeners, tell
-from nlm.kernels.runtime.gpus import GPUSpec
+from nlm.kernels.runtime.gpus import GPUSpec, gpu_of
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "tuned"
@@ -31,18 +30,24 @@ class Tile:
     block_k: int  # 0 if cuBLAS does the matmul, and the program only its epilogue
     num_warps: int
     num_stages: int
-    splits: int = 1  # in the head, epilogue subtiles; in a recurrent matmul, split-K across warps
+    epilogue_subtiles: int = 1  # in the head
+    split_k: int = 1  # across the warps of a recurrent matmul
     persistent: int = 0  # programs that stay on each SM; 0 launches one for each tile
 
+    @property
+    def by_cublas(self) -> bool:
+        return self.block_k == 0
+
     def __str__(self) -> str:
-        if self.block_k == 0:
+        if self.by_cublas:
             return f"cuBLAS, then {self.block_m}x{self.block_n}, {self.num_warps} warps"
         words = [f"{self.block_m}x{self.block_n}x{self.block_k}", f"{self.num_warps} warps"]
-        words += [f"{self.num_stages} stages", *[f"{self.splits} splits"] * (self.splits > 1)]
+        splits = self.epilogue_subtiles * self.split_k
+        words += [f"{self.num_stages} stages", *[f"{splits} splits"] * (splits > 1)]
         return ", ".join(words + ["persistent"] * (self.persistent > 0))
 
     def as_json(self) -> dict[str, int]:
-        return {compat.TILE_FIELDS[name]: value for name, value in asdict(self).items()}
+        return compat.stored_tile(asdict(self))
 
     def options(self, gpu: GPUSpec) -> dict[str, int]:
         """Triton's launch options.
@@ -80,31 +85,43 @@ class Choice(NamedTuple):
     tile: Tile
     candidates: tuple[Tile, ...]
 
+    def take(self) -> Tile:
+        """For a launch. Listeners are told, which is how the tuner learns of the problem."""
+        if listeners:
+            tell(self)
+        return self.tile
+
 
 Table = dict[str, dict[str, Tile]]  # GPU name -> Problem.key() -> tile
 Rule = Callable[[GPUSpec, Problem], tuple[Tile, ...]]
 
 _forced: list[tuple[Tile, Problem | None]] = []
+_tables_version = 0
 
 
 def row_class(rows: int) -> int:
     return 16 if rows <= 16 else 64 if rows <= 64 else 0
 
 
-def look_up(rule: Rule, gpu: GPUSpec, problem: Problem) -> Tile:
-    return (_forced and _forced_on(problem)) or _choose(rule, gpu, problem)
+class Settings(NamedTuple):
+    """What decides a tile besides its problem. It is in the key of every cached route."""
+
+    gpu: GPUSpec
+    tables_version: int
+    forced: tuple
 
 
-def choose(rule: Rule, gpu: GPUSpec, problem: Problem) -> Tile:
-    """The tile of a launch. Listeners are told."""
-    tile = look_up(rule, gpu, problem)
-    if listeners:
-        tell(Choice(problem, tile, rule(gpu, problem)))
-    return tile
+def settings(device: torch.device) -> Settings:
+    return Settings(gpu_of(device), _tables_version, tuple(_forced))
+
+
+def choose(rule: Rule, gpu: GPUSpec, problem: Problem) -> Choice:
+    choice = _unforced(rule, gpu, problem)
+    return choice._replace(tile=tile) if _forced and (tile := _forced_on(problem)) else choice
 
 
 @functools.cache
-def _choose(rule: Rule, gpu: GPUSpec, problem: Problem) -> Tile:
+def _unforced(rule: Rule, gpu: GPUSpec, problem: Problem) -> Choice:
     """Only candidates are known to compile with every option, so no table can bring another."""
     candidates, tuned = rule(gpu, problem), tuned_for(gpu).get(problem.key())
     if tuned is not None and tuned not in candidates:
@@ -112,7 +129,7 @@ def _choose(rule: Rule, gpu: GPUSpec, problem: Problem) -> Tile:
             f"nlm ignores the tuned tile for {problem.key()}: {tuned!r} is no candidate here",
             stacklevel=2,
         )
-    return candidates[candidates.index(tuned) if tuned in candidates else 0]
+    return Choice(problem, tuned if tuned and tuned in candidates else candidates[0], candidates)
 
 
 def _forced_on(problem: Problem) -> Tile | None:
@@ -132,8 +149,7 @@ def force(tile: Tile, only: Problem | None = None) -> Iterator[None]:
     """Make every launcher take `tile`, or that of one problem, to test, compile or time it."""
     _forced.append((tile, only))
     try:
-        with tape.suspended():
-            yield
+        yield
     finally:
         _forced.pop()
 
@@ -167,16 +183,16 @@ def _tuned() -> Table:
 
 def forget_tables() -> None:
     """Read the tuned tables again at the next launch."""
+    global _tables_version
+    _tables_version += 1
     _tuned.cache_clear()
-    _choose.cache_clear()
-    tape.tapes.clear()
+    _unforced.cache_clear()
 
 
-def _read_tile(fields: dict[str, int]) -> Tile:
+def _read_tile(key: str, fields: dict[str, int]) -> Tile:
     if not all(type(value) is int for value in fields.values()):
         raise TypeError(f"{fields} has a field that is not a whole number")
-    names = {stored: name for name, stored in compat.TILE_FIELDS.items()}
-    return Tile(**{names[stored]: value for stored, value in fields.items()})
+    return Tile(**compat.tile_fields(key, fields))
 
 
 def load_table(path: Path) -> Table:
@@ -185,7 +201,7 @@ def load_table(path: Path) -> Table:
         if saved["format"] != FORMAT:
             raise ValueError(f"it has format {saved['format']!r}, and this nlm reads {FORMAT}")
         return {
-            name: {key: _read_tile(fields) for key, fields in entries.items()}
+            name: {key: _read_tile(key, fields) for key, fields in entries.items()}
             for name, entries in saved["chips"].items()
         }
     except (KeyError, TypeError, AttributeError) as error:

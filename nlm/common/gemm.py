@@ -41,6 +41,13 @@ def upcast_bytes(device: torch.device, budget: int | None) -> int:
     return most if budget is None else min(max(budget // 8, least), most)
 
 
+def suits_onednn(a: Tensor, b: Tensor, out: Tensor) -> bool:
+    if not (onednn.FASTER and out.is_cpu and a.dtype == b.dtype == out.dtype == torch.float32):
+        return False
+    large = len(b) >= onednn.SHALLOWEST and out.numel() * len(b) >= onednn.LEAST
+    return large and bool(torch.backends.mkldnn.enabled)
+
+
 def gemm(
     a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False, budget: int | None = None
 ) -> None:
@@ -54,7 +61,7 @@ def gemm(
     if mixed or not has_native_gemm(a.dtype, a.device):
         side = math.isqrt(upcast_bytes(a.device, budget) // PIECE_BYTES) // 128 * 128
         _upcast_gemm(a, b, out, accumulate, side)
-    elif budget is None and onednn.suits(a, b, out):
+    elif budget is None and suits_onednn(a, b, out):
         onednn.gemm(a, b, out, accumulate)
     elif out.dtype == a.dtype:
         out.addmm_(a, b, beta=int(accumulate))
@@ -80,3 +87,11 @@ def thin_upcast_gemm(x: Tensor, weight: Tensor, out: Tensor) -> None:
     buffer = x.new_empty(min(rows, len(weight)), x.shape[1])
     for piece, into in zip(weight.split(rows), out.split(rows, 1), strict=True):
         torch.mm(x, buffer[: len(piece)].copy_(piece).T, out=into)
+
+
+def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Rows that repeat are added in a fixed order, which each device has another op for."""
+    if total.is_cpu:
+        total.index_add_(0, rows, values)
+    else:
+        total.index_put_((rows,), values, accumulate=True)

@@ -29,13 +29,6 @@ FASTER = (
 )
 
 
-def suits(a: Tensor, b: Tensor, out: Tensor) -> bool:
-    if not (FASTER and out.is_cpu and a.dtype == b.dtype == out.dtype == torch.float32):
-        return False
-    large = len(b) >= SHALLOWEST and out.numel() * len(b) >= LEAST
-    return large and bool(torch.backends.mkldnn.enabled)
-
-
 def gemm(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
     if a.stride(1) != 1 and b.shape[1] < len(a):  # oneDNN wants rows of `a`, so take the smaller
         a, b, out = b.T, a.T, out.T

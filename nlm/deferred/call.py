@@ -13,7 +13,7 @@ from nlm import torch_private
 from nlm.common.gemm import acc_dtype
 from nlm.deferred.recipe import Recipe
 from nlm.deferred.settings import ModelCall, Settings
-from nlm.functional.wiring import is_capturing, wants_gradient, without_autocast
+from nlm.functional.wiring import is_capturing, op_scope, wants_gradient
 
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 FREED = (
@@ -161,13 +161,15 @@ class HeadCall:
         parameters = self.kept or self.parameters
         self.check(parameters, may_wait=True)
         x = self.x if rows is None else self.x[rows]
-        return without_autocast(x, linear, *(each.to(self.dtype) for each in (x, *parameters)))
+        with op_scope("build_logits", x):
+            return linear(*(each.to(self.dtype) for each in (x, *parameters)))
 
     def build(self, recipe: Recipe, rows: Tensor | None) -> Tensor:
         """The values of these rows, or of all. Call it with gradients off."""
         z = self._logits(rows)
         for step in recipe.steps:
-            z = without_autocast(z, step, z)
+            with op_scope("build_logits", z):
+                z = step(z)
         # A fused value differs from a built one in its last bit, and `z > z.gather(...)` would
         # tell.
         for done in self.gathered:

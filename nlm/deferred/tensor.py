@@ -12,7 +12,7 @@ from nlm.common.pytree import tree_leaves, tree_map_only
 from nlm.deferred import fused, gradients, steps
 from nlm.deferred.call import StaleError
 from nlm.deferred.storage import Layout, Logits, Wrapper, gradient_of, meta_of, rows_of, values_of
-from nlm.functional.wiring import autocast_dtype, wants_gradient, without_autocast
+from nlm.functional.wiring import autocast_dtype, op_scope, wants_gradient
 
 FACTS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "__hash__"}
 # These read memory past the dispatcher, and the second group may also write to it.
@@ -139,7 +139,8 @@ def run_fused(z: Wrapper, function: Callable[..., Any], differentiable: bool = T
     private = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with private, torch.set_grad_enabled(differentiable and wants_gradient(z)):
         try:
-            result = without_autocast(z, function, rows)
+            with op_scope("deferred_logits", z):
+                result = function(rows)
         except StaleError:  # building them gives a kept copy's values, or this error
             return None
     if result is not None:

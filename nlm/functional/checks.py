@@ -21,14 +21,20 @@ class ArgumentTypeError(TypeError, ArgumentError):
     """It raises any of the three for a wrong dtype or type."""
 
 
+def is_dtensor(value: object) -> bool:
+    return type(value).__name__ == "DTensor"
+
+
 def check_tensor(name: str, value: object) -> Tensor:
+    if type(value) is Tensor:
+        return value
     if not isinstance(value, Tensor):
         advice = f"; for torch.fx, {REVERT}" if type(value).__name__.endswith("Proxy") else ""
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}, and must be a tensor{advice}")
     if type(value).__name__ == "ExpandedWeight":
         raise ArgumentTypeError(f"{name} is an ExpandedWeight, for per-sample gradients; {REVERT}")
     # A DTensor's data pointer is 0, so a kernel would read nowhere.
-    if type(value).__name__ == "DTensor":
+    if is_dtensor(value):
         raise ArgumentTypeError(
             f"{name} is a DTensor, and must be a plain tensor such as its full_tensor(). Only the "
             "loss, log-probabilities, top-k and sampling take a linear_weight sharded by rows"

@@ -2,7 +2,8 @@
 
 import functools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -10,8 +11,6 @@ from torch import Tensor
 
 from nlm import torch_private
 from nlm.functional.exporting import refuse_onnx
-from nlm.functional.replay import replayed
-from nlm.kernels.runtime import tape
 
 R = TypeVar("R")
 _flop_formulas: dict[Any, Callable] = {}
@@ -19,18 +18,23 @@ _flop_formulas: dict[Any, Callable] = {}
 
 def traced() -> bool:
     """Whether something is recording ops, and would miss a kernel that is launched directly."""
-    if torch.compiler.is_compiling():
-        return True
-    modes = torch_private.count_dispatch_modes()
-    return modes > 0 and tape.thread.recorder is None  # a tape is told of launches
+    return torch.compiler.is_compiling() or torch_private.count_dispatch_modes() > 0
 
 
-def ranged(name: str, function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
-    """Call `function`, under `nlm::name` if a profiler is on. That includes `emit_nvtx`."""
-    if torch.compiler.is_compiling() or not torch_private.profiling():
-        return function(*args, **kwargs)
-    with torch.profiler.record_function(f"nlm::{name}"):
-        return function(*args, **kwargs)
+def op_scope(name: str, operand: Tensor | None = None) -> AbstractContextManager:
+    """The profiler's range `nlm::name`, in which autocast is off for the device of `operand`."""
+    scope: AbstractContextManager = nullcontext()
+    if operand is not None and autocast_dtype(operand) is not None:
+        scope = torch.autocast(operand.device.type, enabled=False)
+    if torch.compiler.is_compiling() or not torch_private.profiling():  # or `emit_nvtx`
+        return scope
+    return _profiled(name, scope)
+
+
+@contextmanager
+def _profiled(name: str, scope: AbstractContextManager) -> Iterator[None]:
+    with torch.profiler.record_function(f"nlm::{name}"), scope:
+        yield
 
 
 def register_op(
@@ -61,26 +65,28 @@ def register_op(
     return call
 
 
-def opaque(
-    fake: Callable, flops: Callable | None = None, settings: Callable[[], Any] | None = None
+def custom_op(
+    fake: Callable, flops: Callable | None = None
 ) -> Callable[[Callable[..., R]], Callable[..., R]]:
     """Make a function one op to tracers, with `register_op`.
 
     Eager calls skip the dispatcher, which costs as much as a whole small step. The function's
-    first argument is a tensor, and autocast is off inside. It is `replayed`, with `settings`.
+    first argument is a tensor, and it runs in an `op_scope`.
     """
 
     def register(function: Callable[..., R]) -> Callable[..., R]:
-        taped = replayed(function, settings)
-
         @functools.wraps(function)
         def body(*args: Any) -> R:
-            return without_autocast(args[0], taped, *args)
+            with op_scope(function.__name__, args[0]):
+                return function(*args)
 
         op = register_op(function.__name__, body, fake, flops)
 
         def call(*args: Any) -> R:
-            return op(*args) if traced() else ranged(function.__name__, body, *args)
+            if traced():
+                return op(*args)
+            with op_scope(function.__name__, args[0]):
+                return function(*args)
 
         return call
 
@@ -94,13 +100,6 @@ def schema_of(record: Any) -> str:
     kinds, defaults = typing.get_type_hints(record), record._field_defaults
     fields = (f"{names[kinds[field]]} {field}={default!r}" for field, default in defaults.items())
     return ", ".join(fields).replace("'", '"')
-
-
-def without_autocast(like: Tensor, function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
-    if autocast_dtype(like) is None:
-        return function(*args, **kwargs)
-    with torch.autocast(like.device.type, enabled=False):
-        return function(*args, **kwargs)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -117,6 +116,12 @@ def is_capturing(device: torch.device) -> bool:
 
 def wants_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def needs_autograd(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a call has to go through its `autograd.Function`, which `jit.trace` also records."""
+    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return wanted or torch.jit.is_tracing()
 
 
 def refuse_transforms(op: str, way_out: str) -> None:
@@ -160,6 +165,15 @@ def is_last_backward() -> bool:
     return not traced() and not torch_private.backward_retains_graph()
 
 
-def spread(values: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+def spread(values: list[Tensor], wanted: Iterable[bool]) -> list[Tensor | None]:
     """An op returns only the gradients that are wanted. Put None back for the others."""
-    return [values[sum(wanted[:place])] if want else None for place, want in enumerate(wanted)]
+    remaining = list(values)
+    return [remaining.pop(0) if want else None for want in wanted]
+
+
+def empty_gradients(operands: Iterable[Any], wanted: Iterable[bool]) -> list[Tensor]:
+    return [
+        torch.empty(operand.shape, dtype=operand.dtype, device=operand.device)
+        for operand, want in zip(operands, wanted, strict=True)
+        if want
+    ]

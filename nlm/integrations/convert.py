@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from nlm.deferred.settings import Settings
-from nlm.functional.head.arguments import budget_in_bytes, share_of
+from nlm.functional.head.arguments import budget_in_bytes, check_sample_fraction
 from nlm.integrations import heads, huggingface, loss_module, trl_head
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
 from nlm.layers.deferred import DeferredLinear
@@ -72,7 +72,7 @@ def convert(
     if strict is not KEEP:
         given["strict"] = bool(strict)
     if sampled_backward is not KEEP:
-        given["sampled_backward"] = share_of(sampled_backward)
+        given["sampled_backward"] = check_sample_fraction(sampled_backward)
     chosen = _heads_of(model, head)
     changes: dict[str, Callable[[], None]] = {}
     left, has_head = [], False

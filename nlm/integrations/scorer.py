@@ -13,8 +13,8 @@ from nlm.deferred.gradients import Fused, Results
 from nlm.deferred.storage import Rows, Wrapper, rows_of
 from nlm.deferred.tensor import run_fused
 from nlm.functional.checks import check_shape
+from nlm.functional.head.arguments import labels_of
 from nlm.functional.head.logprobs import LogProbs
-from nlm.functional.head.tokens import labels_of
 from nlm.integrations.counted_tokens import document_starts, unmasked
 from nlm.integrations.loss_tracer import IGNORED, LossCall
 

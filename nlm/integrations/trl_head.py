@@ -11,7 +11,7 @@ from torch import Tensor
 from nlm.common.gemm import acc_dtype
 from nlm.functional import linear_cross_entropy, linear_logprobs
 from nlm.functional.head.arguments import budget_in_bytes
-from nlm.functional.wiring import autocast_dtype, without_autocast
+from nlm.functional.wiring import autocast_dtype, op_scope
 
 TESTED, MODULE, NAME = "1.20", "trl.trainer.utils", "_ChunkedLogProbFunction"
 STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -86,7 +86,8 @@ class _Head:
             "memory_budget": self.budget,
         }
         operands = (hidden.to(dtype), weight.to(dtype), targets)
-        return without_autocast(hidden, _score, operands, head, outputs)
+        with op_scope("trl_head", hidden):
+            return _score(operands, head, outputs)
 
 
 def _why_not(weight: Tensor, scale: float, *ids: Tensor | None) -> str | None:

@@ -8,7 +8,7 @@ from nlm import torch_private
 from nlm.deferred.linear import deferred_linear
 from nlm.deferred.settings import Settings
 from nlm.functional.exporting import NotScriptable
-from nlm.functional.head.arguments import budget_in_bytes, share_of
+from nlm.functional.head.arguments import budget_in_bytes, check_sample_fraction
 
 
 class DeferredLinear(NotScriptable, nn.Linear):
@@ -39,7 +39,7 @@ class DeferredLinear(NotScriptable, nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self._nlm = Settings(
-            budget_in_bytes(memory_budget), bool(strict), share_of(sampled_backward)
+            budget_in_bytes(memory_budget), bool(strict), check_sample_fraction(sampled_backward)
         )
 
     def forward(self, input: Tensor) -> Tensor:

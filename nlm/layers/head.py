@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nlm import functional as F
 from nlm.functional.exporting import NotScriptable, is_exporting
-from nlm.functional.head.arguments import budget_in_bytes, cap_of, share_of
+from nlm.functional.head.arguments import budget_in_bytes, cap_of, check_sample_fraction
 from nlm.reference import plain
 
 
@@ -33,7 +33,7 @@ class OutputLayer(NotScriptable, nn.Module):
         self.in_features, self.vocab_size = in_features, vocab_size
         self.softcap = cap_of(softcap)
         self.memory_budget = budget_in_bytes(memory_budget)
-        self.sampled_backward = share_of(sampled_backward)
+        self.sampled_backward = check_sample_fraction(sampled_backward)
         self.weight = nn.Parameter(torch.empty(vocab_size, in_features, device=device, dtype=dtype))
         biases = nn.Parameter(torch.empty(vocab_size, device=device, dtype=dtype)) if bias else None
         self.bias: nn.Parameter | None

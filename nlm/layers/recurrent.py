@@ -16,7 +16,7 @@ from nlm.functional.recurrent import plain_cpu
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
 from nlm.functional.recurrent.steps import check_nonlinearity
-from nlm.functional.wiring import ranged
+from nlm.functional.wiring import op_scope
 from nlm.kernels.recurrent.operands import CELLS
 
 MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU", "gru": "GRU", "lstm": "LSTM"}
@@ -128,7 +128,8 @@ class Recurrent(NotScriptable, nn.RNNBase):
         sequences = read_sequences(input, self.input_size, self.batch_first, lengths, resets)
         # Pruning, parametrizations and `functional_call` all replace the attributes.
         parameters = {name: getattr(self, name) for name in stack.shapes()}
-        return ranged("recurrent_stack", run_stack, stack, sequences, hx, parameters, cells)
+        with op_scope("recurrent_stack"):
+            return run_stack(stack, sequences, hx, parameters, cells)
 
     def forward(
         self,

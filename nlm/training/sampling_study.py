@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
 import nlm
-from nlm.functional.head.plans import Sampled
-from nlm.kernels.runtime.events import PlanChoice, listening
+from nlm.kernels.runtime.events import RouteChoice, listening
 from nlm.text import reading
 from nlm.text.corpus import make_corpus
 from nlm.text.vocabulary import Vocabulary
@@ -116,7 +115,7 @@ def main(kind: str, text: str, *others: str) -> None:
     for seed, share in [(0, None), *((0, share) for share in shares), (1, None)]:
         with listening() as events:
             losses, rare, steps = train(Path(text), Path(others[0]), seed, share)
-        sampled = events.count(PlanChoice(Sampled.description))
+        sampled = sum(isinstance(e, RouteChoice) and bool(e.route.problem.sampled) for e in events)
         print(
             f"{kind}, seed {seed}, share {share}: perplexity {losses.mean().exp():.2f}, loss on "
             f"rare words {losses[rare].mean():.3f}, {sampled} of {steps} steps sampled",

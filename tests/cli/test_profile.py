@@ -13,11 +13,11 @@ from nlm.bench.dry_run import events_of
 from nlm.bench.profile import live, nsight
 from nlm.bench.profile.trace import Kernel, kernels_in
 from nlm.functional.backends import HAS_TRITON
-from nlm.functional.head.plans import Chunked, Recompute
-from nlm.kernels.runtime.events import Launch, PlanChoice
+from nlm.kernels.runtime.events import Launch, RouteChoice
 from nlm.kernels.runtime.gpus import TARGETS
 from nlm.kernels.runtime.occupancy import occupancy
 from tests.bench.samples import CASE
+from tests.contract.ops import CHUNKED, RECOMPUTE
 from tests.kernels.names import KERNELS
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
@@ -94,7 +94,7 @@ def test_a_target_needs_no_gpu(command):
     status, out, _ = command("profile", "linear_cross_entropy", "--target", "sm_90", "--json")
     report = json.loads(out)
     [product] = (kernel for kernel in report["kernels"] if kernel["name"] == "nlm_exponentials")
-    assert status == 0 and "three matmuls" in report["plan"]
+    assert status == 0 and "three GEMMs" in report["plan"] and "tile 128x256x64" in report["plan"]
     assert report["tiles"]["loss/bfloat16/rows=any/depth=4096"].startswith("128x256x64")
     assert (product["programs"], product["spilled_bytes"]) == (132, 0)
     assert product["tensor_cores"] == "wgmma" and product["occupancy"]["programs"] == 1
@@ -111,13 +111,13 @@ def test_a_target_needs_no_gpu(command):
 
 
 @needs_triton
-@pytest.mark.parametrize("dtype, plan", [("bfloat16", Chunked), ("float16", Recompute)])
+@pytest.mark.parametrize("dtype, plan", [("bfloat16", CHUNKED), ("float16", RECOMPUTE)])
 def test_a_divergence_names_the_plan_that_runs(dtype, plan):
     case = Case("", "linear_kl_div", 64, 32, 500, dtype)
     events = events_of(case, TARGETS["sm_90"])
     passes = sum(isinstance(each, Launch) and each.kernel == "nlm_lse_partials" for each in events)
-    assert passes == (2 if plan is Chunked else 4)
-    assert PlanChoice(plan.description) in events
+    assert passes == (2 if plan is CHUNKED else 4)
+    assert plan == tuple(each.route.plan for each in events if isinstance(each, RouteChoice))
 
 
 def test_occupancy_follows_the_scarcest_resource():

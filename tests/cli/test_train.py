@@ -8,8 +8,7 @@ import tokenizers
 import torch
 
 from nlm.cli.main import main
-from nlm.functional.head.plans import Sampled
-from nlm.kernels.runtime.events import PlanChoice, listening
+from nlm.kernels.runtime.events import RouteChoice, listening
 from nlm.models.language import COMPOSITIONS
 from nlm.text.reading import python_manual
 from nlm.training.checkpoint import load_checkpoint
@@ -48,7 +47,8 @@ def test_it_learns_a_text(train, model):
 def test_it_learns_from_a_sampled_backward(train):
     with listening() as events:
         out = train(TEXT, "--steps", "60", "--json", "--sampled-backward", "0.5")[1]
-    assert events.count(PlanChoice(Sampled.description)) == 60
+    routes = [event.route for event in events if isinstance(event, RouteChoice)]
+    assert sum(route.problem.sampled == 0.5 for route in routes) == 60
     assert json.loads(out)["perplexity"] < 1.3
 
 

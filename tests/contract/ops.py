@@ -11,13 +11,17 @@ import torch
 
 from nlm import functional
 from nlm.functional.backends import HAS_TRITON
-from nlm.functional.head import memory, plans, tokens
+from nlm.functional.head import memory, route
 from nlm.functional.head.memory import Blocks
-from nlm.functional.head.plans import Chunked, Keep, Recompute
+from nlm.functional.head.route import Plan
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
 from nlm.kernels.runtime.tiles import force
 from nlm.reference import exact, mixing, sequences
+from tests.conftest import forget_routes
+
+KEEP = (Plan.KEEP_EXPONENTIALS, Plan.KEEP_LOGITS)
+CHUNKED, RECOMPUTE = (Plan.CHUNKED,), (Plan.RECOMPUTE,)
 
 
 def head_tensors(N, D, V, spread):
@@ -92,17 +96,22 @@ def lstm_tensors(B, D, H, spread):
 
 
 @contextlib.contextmanager
+def deciding_afresh():
+    forget_routes()
+    try:
+        yield
+    finally:
+        forget_routes()
+
+
+@contextlib.contextmanager
 def planned(chosen, blocks=Blocks(2**20, 2**20)):  # noqa: B008
     """Take a plan in `blocks`, and drop tokens, at sizes far too small to ask for either."""
 
-    usual = plans.choose_plan
+    usual = route._fastest_that_fits
 
-    def choose_plan(op, work, traced, among=None):
-        if among is None and plans.Sampled.applies(op):
-            return plans.Sampled  # which asks again
-        forced = (plan for plan in plans.PLANS if chosen and issubclass(plan, chosen))
-        possible = (plan for plan in forced if plan.applies(op) and any(work.wanted))
-        return next(possible, None) or usual(op, work, traced, among)
+    def forced(plans, *rest):
+        return next((plan for plan in plans if plan in (chosen or ())), None) or usual(plans, *rest)
 
     patches = {
         "chunk_rows": lambda *_: blocks.rows,
@@ -111,10 +120,11 @@ def planned(chosen, blocks=Blocks(2**20, 2**20)):  # noqa: B008
             rows=min(blocks.rows, work.N + 1), columns=min(blocks.columns, work.V + 1)
         ),
     }
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(tokens, "MIN_WORK_FOR_SYNC", 0))
-        stack.enter_context(mock.patch.object(plans, "choose_plan", choose_plan))
-        stack.enter_context(mock.patch.multiple(memory, **patches))
+    with (
+        mock.patch.multiple(route, MIN_WORK_FOR_SYNC=0, _fastest_that_fits=forced),
+        mock.patch.multiple(memory, **patches),
+        deciding_afresh(),
+    ):
         yield
 
 
@@ -188,7 +198,7 @@ def with_strategy(strategy):
     def tiles_for(*args):
         return [tile for tile in plain(*args) if strategies.strategy_of(tile) == strategy]
 
-    with mock.patch.object(strategies, "tiles_for", tiles_for):
+    with mock.patch.object(strategies, "tiles_for", tiles_for), deciding_afresh():
         yield
 
 
@@ -327,24 +337,24 @@ MIXING = {"gated": GATED, "window": WINDOW, "scan": SCAN}
 
 SMALL = Blocks(70, 64)
 LOSSES = {
-    "loss-keep": LOSS.under(Keep),
-    "loss-chunks": LOSS.under(Chunked, Blocks(7, 1024)),
-    "loss-recompute": LOSS.given(skip_ignored=False).under(Recompute, SMALL),
-    "loss-two-sweeps": LOSS.under(Recompute, Blocks(70, 64, together=False)),
-    "loss-cublas": CUBLAS_LOSS.under(Keep),
+    "loss-keep": LOSS.under(KEEP),
+    "loss-chunks": LOSS.under(CHUNKED, Blocks(7, 1024)),
+    "loss-recompute": LOSS.given(skip_ignored=False).under(RECOMPUTE, SMALL),
+    "loss-two-sweeps": LOSS.under(RECOMPUTE, Blocks(70, 64, together=False)),
+    "loss-cublas": CUBLAS_LOSS.under(KEEP),
 }
 # One softmax each. tests/functional/test_loss_options.py has the other combinations of options.
 HEADS = LOSSES | {
     "loss-weighted": WEIGHTED.given(reduction="none", skip_ignored=False),
-    "loss-smooth": SMOOTH.under(Chunked, Blocks(70, 1024)),
-    "loss-cublas-recompute": CublasLoss(**vars(SMOOTH)).under(Recompute, Blocks(70, 1024)),
+    "loss-smooth": SMOOTH.under(CHUNKED, Blocks(70, 1024)),
+    "loss-cublas-recompute": CublasLoss(**vars(SMOOTH)).under(RECOMPUTE, Blocks(70, 1024)),
     "logprobs": LOGPROBS,
-    "logprobs-several": SEVERAL.under(Recompute, Blocks(70, 128)),
+    "logprobs-several": SEVERAL.under(RECOMPUTE, Blocks(70, 128)),
     "softmax": SOFTMAX,
     "log-softmax": LOG_SOFTMAX.under(None, SMALL),
 }
 KLS = {
-    "kl-forward": KL.under(Chunked, Blocks(70, 1024)),
+    "kl-forward": KL.under(CHUNKED, Blocks(70, 1024)),
     "kl-reverse": KL.given(divergence="reverse", reduction="none").under(None, Blocks(70, 128)),
     "kl-jensen-shannon": KL.given(divergence="jensen-shannon", beta=0.3, skip_ignored=False),
 }

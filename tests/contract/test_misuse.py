@@ -132,8 +132,8 @@ def test_a_loss_target_outside_the_vocabulary(route, id):
 
 def test_loss_kernels_read_nothing_at_a_wild_target(kernels, monkeypatch):
     """On a GPU the assert is asynchronous, so the kernels must be safe without it."""
-    monkeypatch.setattr("nlm.functional.head.loss_op.check_range", lambda *_: None)
-    monkeypatch.setattr("nlm.kernels.head.per_token.WITH_ASSERTIONS", {})
+    monkeypatch.setattr("nlm.functional.head.cross_entropy.check_range", lambda *_: None)
+    monkeypatch.setattr("nlm.kernels.head.targets.WITH_ASSERTIONS", {})
     tensors = LOSS.tensors(kernels)
     tensors["input"].requires_grad_()
     clean = F.linear_cross_entropy(**tensors, reduction="none")

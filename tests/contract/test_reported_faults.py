@@ -8,11 +8,20 @@ from torch.nn.utils import parametrize
 import nlm
 from nlm import functional as F
 from nlm.functional.head.memory import Blocks
-from nlm.functional.head.plans import Chunked, Recompute
 from nlm.reference import exact
 from nlm.reference.error import relative_error
 from tests.contract.checks import assert_same_bits, check, leaves, run
-from tests.contract.ops import FUNCTIONS, HEADS, LOSS, LOSSES, each, is_head, planned
+from tests.contract.ops import (
+    CHUNKED,
+    FUNCTIONS,
+    HEADS,
+    LOSS,
+    LOSSES,
+    RECOMPUTE,
+    each,
+    is_head,
+    planned,
+)
 
 
 def test_loss_at_the_last_word_of_a_weight_past_32_bits(kernels):
@@ -95,7 +104,7 @@ def test_compiled_loss_with_a_quarter_ignored(route):
     assert_same_bits(run(compiled, leaves(tensors)), check(LOSS, route, tensors))
 
 
-@pytest.mark.parametrize("plan", [Chunked, Recompute], ids=["chunks", "recompute"])
+@pytest.mark.parametrize("plan", [CHUNKED, RECOMPUTE], ids=["chunks", "recompute"])
 def test_loss_error_does_not_grow_with_the_chunk_count(route, plan):
     """Liger 512: N = 8,192, D = 128, V = 32. The interpreter takes fewer tokens, as many chunks."""
     N = 256 if route.kernels and route.device == "cpu" else 8192

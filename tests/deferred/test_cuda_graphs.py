@@ -70,7 +70,7 @@ def capture(step):
     with contextlib.ExitStack() as stack:
         for module in ("call", "fused"):
             stack.enter_context(mock.patch(f"nlm.deferred.{module}.is_capturing", lambda _: True))
-        stack.enter_context(mock.patch("nlm.functional.head.tokens.may_drop", lambda *_: False))
+        stack.enter_context(mock.patch("nlm.functional.head.head_op.is_capturing", lambda _: True))
         graph, result = stack.enter_context(Recorded()), step()
     graph.spoil()
     return graph, result

@@ -14,17 +14,17 @@ import pytest
 import torch
 
 from nlm import functional
-from nlm.functional.head.plans import Keep, Recompute
 from nlm.kernels.head import tiling as head
 from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.mixing import scan
 from nlm.kernels.recurrent import strategies
 from nlm.kernels.recurrent import tiling as step
-from nlm.kernels.recurrent.grouped_gemm import Gemm, split_k_gemm
+from nlm.kernels.recurrent.grouped_gemm import Gemm, layer_gemm
 from nlm.kernels.runtime.gpus import TARGETS, simulate
 from nlm.kernels.runtime.tiles import Problem, Tile, force
 from tests.contract import ops
 from tests.contract.checks import check
+from tests.contract.ops import KEEP, RECOMPUTE
 from tests.emulator.races import Fault
 from tests.kernels.names import KERNELS
 
@@ -71,7 +71,7 @@ def test_head_tiles(kernels, two_sms, tile, dtype):
     """Forward keeps E for one gradient, and the other's backward does the matmul again."""
     N, D, V = tile.block_m + 3, past_the_pipeline(tile), tile.block_n + 8
     with force(tile):
-        for op in (ops.LOSS.under(Keep), ops.LOSS.under(Recompute)):
+        for op in (ops.LOSS.under(KEEP), ops.LOSS.under(RECOMPUTE)):
             check(op, kernels, op.tensors(kernels, dtype, (N, D, V)))
         assert "nlm_dlogits_recompute" in kernels.launched
         # Each token has a word of its own far above the rest.
@@ -89,9 +89,11 @@ def test_the_cublas_route(kernels, name, dtype):
     check(op, kernels, op.tensors(kernels, dtype, (35, 72, 256 + 131)))
 
 
-def test_a_weights_gradient_by_split_k(kernels):
+def test_a_weights_gradient_by_split_k(kernels, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     a, b, out = torch.randn(600, 70).T, torch.randn(600, 24), torch.empty(70, 24)
-    split_k_gemm(Gemm(a, b, out), step.grouped_gemm_tile(SPEC, F32), "ieee")
+    layer_gemm(Gemm(a, b, out))
+    assert kernels.launched == ["nlm_grouped_gemm"]
     torch.testing.assert_close(out, a @ b, rtol=0, atol=1e-4)
 
 
@@ -146,7 +148,7 @@ def test_layer_tiles(kernels, tile, cell, H):
 
 def test_a_layer_whose_operand_is_staged_in_several_turns(kernels):
     """Backward's nine chunks take turns in the same shared memory."""
-    tile = Tile(16, 32, 32, num_warps=2, num_stages=1, splits=2, persistent=1)
+    tile = Tile(16, 32, 32, num_warps=2, num_stages=1, split_k=2, persistent=1)
     op = dataclasses.replace(ops.LSTM, function="gru", T=2, most=(3, 72))
     with mock.patch.object(strategies, "tiles_for", lambda *_: [tile]):
         check(op, kernels, op.tensors(kernels, BF16, (3, 8, 72)))
@@ -189,7 +191,7 @@ def test_a_row_that_is_rescaled(kernels):
 
 @pytest.mark.parametrize("wild", [-1, 75, 2**40])
 def test_the_kernel_asserts_that_targets_are_classes(kernels, monkeypatch, wild):
-    monkeypatch.setattr("nlm.functional.head.loss_op.kernels_can_assert", lambda _: True)
+    monkeypatch.setattr("nlm.functional.head.cross_entropy.kernels_can_assert", lambda _: True)
     tensors = ops.LOSS.tensors(kernels, BF16, (5, 16, 75))
     tensors["target"][4] = wild
     with pytest.raises(Fault, match="target needs ids"):

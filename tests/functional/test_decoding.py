@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from nlm import functional as F
-from nlm.functional.head import arguments, sampling
+from nlm.functional.head import sampling
+from nlm.functional.head.backend import backend_of
 from nlm.reference import exact
 from tests.contract.checks import guarded_allocations, leaves
 from tests.contract.ops import TOPK, Blocks, each_dtype, planned
@@ -230,7 +231,7 @@ def test_a_sample_at_any_stride(route, layout):
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_a_sample_without_filters_stores_no_scores(route, monkeypatch, temperature):
-    launchers, stores = arguments.launchers(route.kernels), []
+    launchers, stores = backend_of(route.kernels), []
     plain = launchers.lse_forward
     monkeypatch.setattr(
         launchers, "lse_forward", lambda *args: stores.append(args[2]) or plain(*args)

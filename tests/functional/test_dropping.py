@@ -1,11 +1,16 @@
 """Ignored tokens stay out of the matmuls, and only counting them waits for the device."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 
-from nlm.functional.head import arguments, gradients, tokens
-from nlm.functional.head.memory import Work
-from nlm.functional.head.options import Wanted
+from nlm.functional.head import gradients, head_op
+from nlm.functional.head.backend import backend_of
+from nlm.functional.head.cross_entropy import CrossEntropy
+from nlm.functional.head.options import Options, Shapes
+from nlm.functional.head.route import outline
 from tests.contract.checks import check, leaves, run
 from tests.contract.ops import OPS, each
 
@@ -37,7 +42,7 @@ def test_the_matmuls_see_only_counted_tokens(op, route, monkeypatch, skip, compi
     if "token_weight" in tensors:
         tensors["token_weight"][2:18:2] = 1
     scored, multiplied = set(), []
-    launchers, plain_gemm = arguments.launchers(route.kernels), gradients.gemm
+    launchers, plain_gemm = backend_of(route.kernels), gradients.gemm
 
     def watch(launcher):
         def watched(head, *rest):
@@ -75,10 +80,14 @@ def test_the_matmuls_see_only_counted_tokens(op, route, monkeypatch, skip, compi
     ],
 )
 def test_when_a_gpu_waits(monkeypatch, N, skip, capturing, waits):
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
-    gpu = torch.device("cuda")
-    work = Work(N, 4096, 128_256, torch.bfloat16, gpu, True, Wanted(True, True, False), None)
-    order = tokens.select(torch.arange(N) % 1000 == 5, work, skip).order
-    assert (order is not None) == waits
+    monkeypatch.setattr(head_op, "is_capturing", lambda _: capturing)
+    monkeypatch.setattr(head_op, "route_for", lambda *_: None)
+    shapes = Shapes(N, 4096, 128_256, torch.bfloat16, torch.device("cuda"))
+    options = Options("cross_entropy", skip_ignored=skip)
+    op = SimpleNamespace(N=N, inputs=None, options=options, order=None)
+    if outline(CrossEntropy, shapes, options, traced=False).drops_tokens:
+        with mock.patch.object(torch.Tensor, "is_cuda", True):
+            CrossEntropy.drop_tokens(op, torch.arange(N) % 1000 == 5, traced=False)
+    assert (op.order is not None) == waits
     if waits:  # the nine that count, then enough others for a multiple of 8
-        assert order.tolist() == [*range(5, N, 1000), 0, 1, 2, 3, 4, 6, 7]
+        assert op.order.tolist() == [*range(5, N, 1000), 0, 1, 2, 3, 4, 6, 7]

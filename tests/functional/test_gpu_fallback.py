@@ -53,7 +53,9 @@ def test_a_gpu_widens_pieces_as_large_as_the_budget_allows(monkeypatch, device, 
 
 def test_the_plan_and_its_advice_count_those_pieces(monkeypatch):
     monkeypatch.setattr(memory, "has_native_gemm", lambda *_: False)
-    work = memory.Work(4096, 4096, 128_256, torch.float16, CUDA, True, Wanted(True, True, False), 1)
+    work = memory.HeadProblem(
+        4096, 4096, 128_256, torch.float16, CUDA, True, Wanted(True, True, False), 1
+    )
     assert work._replace(budget=512 * MIB).fixed_bytes() - work.fixed_bytes() == 60 * MIB
     advised = work._replace(budget=memory._usable_budget(work))
     assert memory.least_budget(advised) < advised.budget < 1024 * MIB

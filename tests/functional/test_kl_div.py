@@ -5,10 +5,9 @@ import torch
 
 from nlm import functional as F
 from nlm.functional.head.memory import Blocks
-from nlm.functional.head.plans import Chunked, Recompute
 from nlm.reference import exact
 from tests.contract.checks import check, leaves, run
-from tests.contract.ops import KL, KLS, each
+from tests.contract.ops import CHUNKED, KL, KLS, RECOMPUTE, each
 
 
 @each(KLS)
@@ -43,7 +42,7 @@ def test_kl_with_words_that_one_side_bans(route, divergence, banned):
         assert F.linear_kl_div(**tensors, divergence=other) == torch.inf
 
 
-@pytest.mark.parametrize("plan", [(Chunked, Blocks(4, 0)), (Recompute, Blocks(4, 2112, False))])
+@pytest.mark.parametrize("plan", [(CHUNKED, Blocks(4, 0)), (RECOMPUTE, Blocks(4, 2112, False))])
 def test_kl_over_many_words_without_token_weights(route, plan):
     op = KL.given(reduction="sum").under(*plan)
     tensors = op.tensors(route, torch.bfloat16, (5, 8, 2200))

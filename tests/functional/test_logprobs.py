@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from nlm import functional as F
-from nlm.functional.head.memory import Blocks, Work
-from nlm.functional.head.plans import Keep, Recompute
+from nlm.functional.head.memory import Blocks, HeadProblem
 from tests.contract.checks import assert_same_bits, check, leaves, outputs_of
-from tests.contract.ops import LOGPROBS, SEVERAL, SMOOTH, each, each_dtype
+from tests.contract.ops import KEEP, LOGPROBS, RECOMPUTE, SEVERAL, SMOOTH, each, each_dtype
 
 BOTH = {"logprobs": LOGPROBS, "logprobs-several": SEVERAL}
 
@@ -23,8 +22,8 @@ def test_a_tokens_bits_do_not_depend_on_the_batch(op, kernels, dtype):
     whole = outputs_of(op.formula()(**leaves(tensors)))
     for rows, plan in (
         ([6], None),
-        ([69, 2, 3, 40, 0], Keep),
-        (range(50, 70), Recompute),
+        ([69, 2, 3, 40, 0], KEEP),
+        (range(50, 70), RECOMPUTE),
     ):
         part = tensors | {name: tensors[name][list(rows)] for name in ("input", "index")}
         with op.under(plan, Blocks(9, 128)).planning():
@@ -67,7 +66,7 @@ def test_logprobs_and_logsumexp_together_give_the_logits_gradient(route):
 @each({"logprobs": LOGPROBS, "loss-smooth": SMOOTH})
 def test_kept_logs_go_back_in_slices_when_a_copy_does_not_fit(op, route, monkeypatch):
     tensors = op.tensors(route, torch.bfloat16, (5, 16, 300 if route.kernels else 20_000))
-    monkeypatch.setattr(Work, "limit", Work.kept_bytes)
+    monkeypatch.setattr(HeadProblem, "limit", HeadProblem.kept_bytes)
     monkeypatch.setattr("nlm.torch_private.backward_retains_graph", lambda: True)
     check(op.given(softcap=9.0), route, tensors)
     assert not route.kernels or route.launched.count("nlm_dlogits_from_stored") == 5

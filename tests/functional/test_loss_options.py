@@ -11,10 +11,9 @@ import torch
 import nlm
 from nlm import functional as F
 from nlm.functional.head.memory import Blocks
-from nlm.functional.head.plans import Chunked, Keep, Recompute
 from nlm.reference import exact
 from tests.contract.checks import check, leaves, run
-from tests.contract.ops import LOSS, SMOOTH, WEIGHTED, each, each_dtype
+from tests.contract.ops import CHUNKED, KEEP, LOSS, RECOMPUTE, SMOOTH, WEIGHTED, each, each_dtype
 
 OPTIONS = {
     "label_smoothing": 0.2,
@@ -28,9 +27,9 @@ SUBSETS = [
     subset for size in range(8) for subset in itertools.combinations([*OPTIONS, *TENSORS], size)
 ]
 PLANS = {
-    "keep": (Keep,),
-    "chunks": (Chunked, Blocks(4, 1024)),
-    "recompute": (Recompute, Blocks(6, 64)),
+    "keep": (KEEP,),
+    "chunks": (CHUNKED, Blocks(4, 1024)),
+    "recompute": (RECOMPUTE, Blocks(6, 64)),
 }
 
 
@@ -54,7 +53,7 @@ def test_any_combination(route, plan, third):
 @each({"loss-weighted": WEIGHTED, "loss-smooth": SMOOTH})
 @pytest.mark.parametrize("plan", PLANS)
 def test_options_across_the_fallbacks_tiles(op, fallback, plan):
-    blocks = {"recompute": (Recompute, Blocks(6, 2112))}
+    blocks = {"recompute": (RECOMPUTE, Blocks(6, 2112))}
     op = op.given(softcap=9.0).under(*blocks.get(plan, PLANS[plan]))
     check(op, fallback, op.tensors(fallback, size=(9, 8, 5000)))
 

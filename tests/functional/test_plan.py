@@ -12,16 +12,18 @@ from hypothesis import strategies as st
 from nlm.bench.cases import GPU_CASES, LOSS
 from nlm.bench.ops import OPS
 from nlm.bench.ops.head_check import options_of
-from nlm.functional.head import arguments, driver, memory, plans
+from nlm.functional.head import driver, memory
 from nlm.functional.head.arguments import budget_in_bytes
-from nlm.functional.head.head_op import OPS as HEAD_OPS
-from nlm.functional.head.memory import Blocks, Work
+from nlm.functional.head.backend import backend_of
+from nlm.functional.head.head_op import route_for
+from nlm.functional.head.memory import Blocks, HeadProblem
 from nlm.functional.head.options import Inputs, Options, Wanted
-from nlm.functional.head.plans import Chunked, Keep, Recompute
+from nlm.functional.head.route import Plan
 from nlm.kernels.runtime.gpus import TARGETS, simulate
 from tests.conftest import Route
 from tests.contract import ops
 from tests.contract.checks import check, leaves, run
+from tests.contract.ops import CHUNKED, KEEP, RECOMPUTE
 
 MIB, GIB = 2**20, 2**30
 META = torch.device("meta")
@@ -30,7 +32,7 @@ LOSSES = {name: case for name, case in CASES.items() if case.op == LOSS and not 
 
 
 def llama(N=4096, budget=None, dtype=torch.bfloat16, wanted=(True, True, False)):
-    return Work(N, 4096, 128_256, dtype, META, True, Wanted(*wanted), budget)
+    return HeadProblem(N, 4096, 128_256, dtype, META, True, Wanted(*wanted), budget)
 
 
 def plan_for(
@@ -40,32 +42,31 @@ def plan_for(
     x, weight = (torch.empty(rows, D, dtype=dtype, device=META) for rows in (N, V))
     options = {"reduction": "mean"} | options | {f"needs_{name}": True for name in wanted.split()}
     inputs = Inputs(x, weight, weight[:, 0], teacher_x=x, teacher_weight=weight)
-    call = HEAD_OPS[op](inputs, Options(op, kernels=True, **options))
-    return plans.choose_plan(call, call.work, traced=False)
+    return route_for(inputs, Options(op, kernels=True, **options), traced=False).plan
 
 
 @pytest.mark.parametrize(
     "call, expected",
     [
-        ({"wanted": ""}, plans.ForwardOnly),
-        ({}, plans.KeepExponentials),
-        ({"reduction": "none"}, plans.KeepExponentials),
+        ({"wanted": ""}, Plan.FORWARD_ONLY),
+        ({}, Plan.KEEP_EXPONENTIALS),
+        ({"reduction": "none"}, Plan.KEEP_EXPONENTIALS),
         (
             {"reduction": "none", "budget": 3 * GIB // 2, "wanted": "dx dw db"},
-            plans.KeepExponentials,
+            Plan.KEEP_EXPONENTIALS,
         ),
-        ({"label_smoothing": 0.1}, plans.KeepLogits),
-        ({"N": 100_000}, Chunked),
-        ({"N": 100_000, "reduction": "none"}, Recompute),
-        ({"budget": GIB // 2}, Recompute),
-        ({"budget": GIB // 2, "wanted": "dx"}, Chunked),
-        ({"dtype": torch.float16}, plans.KeepLogits),
-        ({"dtype": torch.float16, "N": 100_000}, Recompute),
-        ({"op": "logprobs", "k": 1, "reduction": "none"}, plans.KeepLogits),
-        ({"op": "kl_div"}, Chunked),
-        ({"op": "kl_div", "reduction": "none"}, Recompute),
-        ({"op": "softmax"}, plans.FromOutput),
-        ({"op": "topk", "k": 5}, plans.Deferred),
+        ({"label_smoothing": 0.1}, Plan.KEEP_LOGITS),
+        ({"N": 100_000}, Plan.CHUNKED),
+        ({"N": 100_000, "reduction": "none"}, Plan.RECOMPUTE),
+        ({"budget": GIB // 2}, Plan.RECOMPUTE),
+        ({"budget": GIB // 2, "wanted": "dx"}, Plan.CHUNKED),
+        ({"dtype": torch.float16}, Plan.KEEP_LOGITS),
+        ({"dtype": torch.float16, "N": 100_000}, Plan.RECOMPUTE),
+        ({"op": "logprobs", "k": 1, "reduction": "none"}, Plan.KEEP_LOGITS),
+        ({"op": "kl_div"}, Plan.CHUNKED),
+        ({"op": "kl_div", "reduction": "none"}, Plan.RECOMPUTE),
+        ({"op": "softmax"}, Plan.RECOMPUTE),
+        ({"op": "topk", "k": 5}, Plan.FORWARD_ONLY),
     ],
 )
 def test_the_plan(kernels, call, expected):
@@ -76,10 +77,10 @@ def test_the_plan(kernels, call, expected):
 def test_benchmark_shapes_keep_their_exponentials_by_default(kernels, case):
     wanted = "dx" + " dw" * (not case.frozen) + " db" * case.bias
     found = plan_for(N=case.rows, D=case.features, V=case.width, wanted=wanted)
-    assert found is plans.KeepExponentials
+    assert found is Plan.KEEP_EXPONENTIALS
 
 
-@pytest.mark.parametrize("plan", [Keep, Chunked, Recompute])
+@pytest.mark.parametrize("plan", [KEEP, CHUNKED, RECOMPUTE])
 def test_the_loss_can_give_each_rows_logsumexp_and_argmax(route, plan):
     x, weight, bias, target = leaves(ops.LOSS.tensors(route)).values()
     options = Options("cross_entropy", 0.5, reduction="mean", skip_ignored=True, return_rows=True)
@@ -95,7 +96,7 @@ def test_the_loss_can_give_each_rows_logsumexp_and_argmax(route, plan):
 @pytest.mark.parametrize("name", ["scoring", "llama3-8b-options"])
 @pytest.mark.parametrize("bias", [False, True])
 def test_benchmark_shapes_keep_their_logs_by_default(kernels, monkeypatch, name, bias):
-    launchers, made = arguments.launchers(kernels=True), []
+    launchers, made = backend_of(kernels=True), []
     monkeypatch.setattr(launchers, "dlogits_from_stored", lambda *_: made.append("stored"))
     monkeypatch.setattr(launchers, "dlogits_recompute", lambda *_: made.append("recomputed"))
     monkeypatch.setattr("nlm.functional.head.gradients.gemm", lambda *_: None)

@@ -13,11 +13,10 @@ from torch.utils.checkpoint import checkpoint
 import nlm
 from nlm import functional as F
 from nlm.functional.head import sampled_gradients
-from nlm.functional.head.memory import Blocks, Work
-from nlm.functional.head.plans import Chunked, Keep, Recompute
-from nlm.kernels.runtime.events import listening
+from nlm.functional.head.memory import Blocks, HeadProblem
+from nlm.kernels.runtime.events import listening, routes_in
 from tests.contract.checks import assert_same_bits, check, leaves, run
-from tests.contract.ops import LOSS, SMOOTH, WEIGHTED, each, each_dtype
+from tests.contract.ops import CHUNKED, KEEP, LOSS, RECOMPUTE, SMOOTH, WEIGHTED, each, each_dtype
 from tests.integrations.tiny import batch, gradients, model_of
 
 SIZE = (12, 8, 61)
@@ -26,15 +25,15 @@ KINDS = {
     "by token, capped": LOSS.given(reduction="none", softcap=4.0, temperature=0.7),
     "weights and z-loss": WEIGHTED.given(z_loss=0.05),
     "smoothing": SMOOTH,
-    "chunks": WEIGHTED.under(Chunked, Blocks(5, 61)),
-    "blocks": LOSS.given(reduction="none").under(Recompute, Blocks(7, 64)),
-    "two sweeps": SMOOTH.under(Recompute, Blocks(7, 64, together=False)),
+    "chunks": WEIGHTED.under(CHUNKED, Blocks(5, 61)),
+    "blocks": LOSS.given(reduction="none").under(RECOMPUTE, Blocks(7, 64)),
+    "two sweeps": SMOOTH.under(RECOMPUTE, Blocks(7, 64, together=False)),
 }
 
 
 def size_for(op):
     """Blocks cut the vocabulary only at multiples of 64."""
-    return (12, 8, 150) if op.plan and op.plan[0] is Recompute else SIZE
+    return (12, 8, 150) if op.plan and op.plan[0] is RECOMPUTE else SIZE
 
 
 def sampled(op, tensors, share=0.25, frozen=(), **options):
@@ -80,7 +79,7 @@ def test_that_fails_without_the_weights(fallback, monkeypatch):
 @each(KINDS)
 @each_dtype("float32", "bfloat16", "float16")
 def test_with_every_column_kept_it_meets_the_contracts_bound(op, route, dtype, monkeypatch):
-    monkeypatch.setattr(Work, "sampled_piece", 40)
+    monkeypatch.setattr(HeadProblem, "sampled_piece", 40)
     check(op.given(sampled_backward=0.999), route, op.tensors(route, dtype, size_for(op)))
     assert ("nlm_gather_columns" in route.launched) == route.kernels
 
@@ -163,7 +162,7 @@ def step(tensors, wrap=lambda function: function, times=1):
     return value, x.grad, weight.grad
 
 
-@pytest.mark.parametrize("plan", [Keep, Chunked, Recompute])
+@pytest.mark.parametrize("plan", [KEEP, CHUNKED, RECOMPUTE])
 def test_checkpointing_compiling_and_a_second_backward_keep_the_bits(route, plan):
     tensors = LOSS.tensors(route, size=SIZE)
     wrappers = [
@@ -217,7 +216,7 @@ def test_probability_targets_take_the_exact_backward(fallback):
 def samples():
     with listening() as events:
         yield
-    assert any("sample of the vocabulary" in str(event) for event in events)
+    assert "a sample of " in routes_in(events)
 
 
 def test_the_layers_take_it():

@@ -24,12 +24,12 @@ from nlm.bench.dry_run import Variant, compile_case
 from nlm.bench.ops import OPS
 from nlm.bench.ops.head import KL, LOSS, SAMPLE, SOFTMAX, sampled
 from nlm.kernels.head import launchers, tiling
-from nlm.kernels.head.operands import CUBLAS, DLogits, Epilogue, Head, Randomness
+from nlm.kernels.head.operands import DLogits, Epilogue, Head, Randomness
 from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.mixing import scan
 from nlm.kernels.recurrent import strategies
 from nlm.kernels.recurrent import tiling as step_tiling
-from nlm.kernels.runtime.gpus import TARGETS
+from nlm.kernels.runtime.gpus import TARGETS, gpu_of
 from nlm.kernels.runtime.launch import launch
 from nlm.kernels.runtime.offline import compiling_for
 from nlm.kernels.runtime.tiles import Problem, force
@@ -69,8 +69,10 @@ def facts(compiled, **more):
     ]
 
 
-def capped_head(dtype, D):
-    return Head(meta(N, D, dtype=dtype), meta(V, D, dtype=dtype), meta(V, dtype=dtype), 0.7, 30.0)
+def capped_head(dtype, D, loss=False):
+    operands = (meta(N, D, dtype=dtype), meta(V, D, dtype=dtype), meta(V, dtype=dtype))
+    tiles = tiling.tiles_for(gpu_of(META), dtype, D, 30.0, loss, one_tile=False)
+    return Head(*operands, 0.7, 30.0, tiles=tiles)
 
 
 def softmax_kernel(dtype, D=4096):
@@ -96,9 +98,9 @@ def head_kernels(dtype, gradient=False):
 
 def cublas_kernels(dtype):
     """The two kernels of that route with every option, on one GEMM's logits."""
-    head = capped_head(dtype, 4096)._replace(route=CUBLAS).vocab_slice(slice(0, 1105))
     row, target, out = meta(N), meta(N, dtype=torch.int64), meta(N, 1152, dtype=dtype)
     with force(tiling.AFTER_CUBLAS):
+        head = capped_head(dtype, 4096, loss=True).vocab_slice(slice(0, 1105))
         launchers.target_logits(head, target[:, None])
         launchers.exponentials(head, target, row, out, Epilogue(True, True, meta(V)))
         launchers.dlogits_recompute(head, DLogits(*[row] * 6, target, row, meta(V)), out)
@@ -343,7 +345,7 @@ def oversized_tile():
 def unsplit_tile():
     with (
         compiling_for(H100) as compiled,
-        force(dataclasses.replace(tiling.WIDE, num_warps=4, splits=1)),
+        force(dataclasses.replace(tiling.WIDE, num_warps=4, epilogue_subtiles=1)),
     ):
         softmax_kernel(torch.bfloat16, D=64)
     return facts(compiled)

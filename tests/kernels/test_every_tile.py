@@ -1,13 +1,11 @@
 """Every tile that a launcher can pick gives the right result, at its production size."""
 
 import contextlib
-import dataclasses
 
 import pytest
 import torch
 
 from nlm import functional
-from nlm.functional.head.plans import Recompute
 from nlm.kernels.head import tiling as head
 from nlm.kernels.mixing import linear as mixing
 from nlm.kernels.mixing import scan
@@ -20,6 +18,7 @@ from tests.contract.ops import (
     LOG_SOFTMAX,
     LOSS,
     LSTM_STEP,
+    RECOMPUTE,
     SCAN,
     SMOOTH,
     STEP,
@@ -50,13 +49,13 @@ def every_tile(rule, kernel=""):
 
 def few_sms():
     """So that a persistent program takes several tiles in turn. A real GPU gets many tiles."""
-    small = dataclasses.replace(TARGETS["sm_90"], num_sms=2)
+    small = TARGETS["sm_90"]._replace(num_sms=2)
     return contextlib.nullcontext() if GPU else simulate(small)
 
 
 EPILOGUES = {
     "loss": LOSS,
-    "loss-smooth-recompute": SMOOTH.under(Recompute),
+    "loss-smooth-recompute": SMOOTH.under(RECOMPUTE),
     "log-softmax": LOG_SOFTMAX,
     "topk": TOPK,
 }

@@ -35,8 +35,8 @@ MUTANTS = {
     ),
     "tile size": (
         "recurrent/step.py",
-        "count_tiles(H, tile.block_n)",
-        "count_tiles(H, 2 * tile.block_n)",
+        "cdiv(H, tile.block_n)",
+        "cdiv(H, 2 * tile.block_n)",
         ACCURACY + "test_matches_float64[kernels-flat-float32-step-tanh]",
         "is off by",
     ),

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import nlm
-from nlm.functional.recurrent import self_check, stack
+from nlm.functional.recurrent import passes, self_check, stack
 from nlm.kernels.recurrent import strategies, time_loop
 from nlm.kernels.recurrent.strategies import MULTI_SM, PER_STEP, SINGLE_SM, strategy_of
 from nlm.kernels.runtime import tiles
@@ -103,20 +103,20 @@ def test_results_that_are_close_but_unsteady_fail(kernels, checks, monkeypatch):
             y[0, 0, 0] += 1e-7 * next(calls)
         return final
 
-    monkeypatch.setattr(time_loop, "recurrent_forward", unsteady)
+    monkeypatch.setattr(passes, "recurrent_forward", unsteady)
     with pytest.warns(UserWarning, match="from run to run"):
         assert regimes_taken(kernels, dtype=torch.float32) == [PER_STEP, PER_STEP]
 
 
 def refusing(message):
-    plain = time_loop.launch_in_turn
+    plain = time_loop.launch_steps
 
     def launch(phases, *rest):
         if phases[0].options.get("launch_cooperative_grid"):
             raise RuntimeError(f"Triton Error [CUDA]: {message}")
         plain(phases, *rest)
 
-    return mock.patch.object(time_loop, "launch_in_turn", launch)
+    return mock.patch.object(time_loop, "launch_steps", launch)
 
 
 @pytest.mark.parametrize("setting", ["", "1"], ids=["in-the-check", "in-the-layer"])

@@ -8,11 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nlm
-from nlm.kernels.recurrent import step
-from nlm.kernels.recurrent.grouped_gemm import Gemm, split_k_gemm
-from nlm.kernels.recurrent.tiling import grouped_gemm_tile
+from nlm.kernels.recurrent import step, tiling
+from nlm.kernels.recurrent.grouped_gemm import Gemm, layer_gemm
 from nlm.kernels.runtime.events import Launch, listening
-from nlm.kernels.runtime.gpus import TARGETS, gpu_of
+from nlm.kernels.runtime.gpus import TARGETS
 from tests.contract import ops
 from tests.contract.checks import assert_same_bits, check, compare, guarded_allocations, leaves, run
 
@@ -87,7 +86,7 @@ def test_one_token_is_two_launches_and_its_output_is_not_its_state(kernels, monk
 def test_one_token_follows_the_layers_setting_for_tf32(kernels, precision, matmul, rnn):
     precision(matmul, rnn)
     with (
-        mock.patch.object(step, "MatmulConfig", wraps=step.MatmulConfig) as forward,
+        mock.patch.object(tiling, "MatmulConfig", wraps=tiling.MatmulConfig) as forward,
         mock.patch.object(step, "grouped_gemm", wraps=step.grouped_gemm) as backward,
     ):
         run(LSTM.formula(), leaves(LSTM.tensors(kernels)))
@@ -106,13 +105,14 @@ def test_a_small_weights_gradient_fills_the_gpu(kernels, precision, matmul, rnn)
 
 
 @pytest.mark.parametrize("K", [0, 511, 512, 1031])
-def test_split_k_is_right_and_repeats(kernels, K):
+def test_split_k_is_right_and_repeats(kernels, precision, K):
+    precision("tf32", "ieee")
     a, b = torch.randn(K, 70, device=kernels.device).T, torch.randn(K, 9, device=kernels.device)
-    tile, results = grouped_gemm_tile(gpu_of(a.device), a.dtype), []
+    results = []
     for _ in range(2):
         with guarded_allocations(), listening() as events:
             results.append(torch.empty(70, 12, device=a.device)[:, :9])
-            split_k_gemm(Gemm(a, b, results[-1]), tile, "ieee")
+            layer_gemm(Gemm(a, b, results[-1]))
     assert [event.programs for event in events] == [2 * {0: 1, 511: 2, 512: 2, 1031: 4}[K]]
     assert torch.equal(*results)
     torch.testing.assert_close(results[0].double(), a.double() @ b.double(), rtol=0, atol=1e-4)

@@ -7,16 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
-import triton
 
 import nlm
 from nlm.kernels.recurrent import strategies, time_loop
-from nlm.kernels.recurrent.operands import SequenceInfo
+from nlm.kernels.recurrent.operands import STRATEGIES, SequenceInfo
 from nlm.kernels.recurrent.strategies import (
     MULTI_SM,
     PER_STEP,
     SINGLE_SM,
-    STRATEGIES,
     Shape,
     strategy_of,
 )
@@ -60,7 +58,7 @@ def test_every_option_in_every_strategy(op, kernels, strategy):
 def every_tile():
     gpus = [gpu_of(torch.device("cuda", 0))] if GPU else TARGETS.values()
     found = {
-        (tile.block_m, tile.block_n, tile.splits, tile.persistent): (tile, cell)
+        (tile.block_m, tile.block_n, tile.split_k, tile.persistent): (tile, cell)
         for cell in ("tanh", "lstm")
         for gpu in gpus
         for tile in strategies.candidates(gpu, shape(cell, 20, 200))
@@ -84,7 +82,7 @@ def test_layers_on_every_tile(kernels, tile, cell):
 def test_layers_deeper_than_a_chunk(kernels, strategy):
     """More chunks than are in flight at once, and a last one that is partly empty."""
     tile = tiles.Tile(
-        16, 32, 32, num_warps=2, num_stages=1, splits=2, persistent=int(strategy == MULTI_SM)
+        16, 32, 32, num_warps=2, num_stages=1, split_k=2, persistent=int(strategy == MULTI_SM)
     )
     op = dataclasses.replace(LSTM, T=2, most=(3, 70))
     with mock.patch.object(strategies, "tiles_for", lambda *_: [tile]):
@@ -92,7 +90,7 @@ def test_layers_deeper_than_a_chunk(kernels, strategy):
 
 
 def test_a_layer_that_leaves_little_shared_memory(kernels):
-    tile = tiles.Tile(16, 32, 32, num_warps=2, num_stages=1, splits=2, persistent=1)
+    tile = tiles.Tile(16, 32, 32, num_warps=2, num_stages=1, split_k=2, persistent=1)
     op = dataclasses.replace(GRU, T=2, most=(3, 70))
     strategies.launches.cache_clear()
     with (
@@ -152,7 +150,7 @@ def test_a_barrier_that_nobody_passes_is_reported(kernels, monkeypatch):
 @pytest.mark.parametrize("sms, launches", [(2, 1), (1, 2)])
 def test_groups_that_do_not_fit_together_take_turns(kernels, sms, launches):
     """Two directions, each a group of two programs."""
-    with simulate(dataclasses.replace(H100, num_sms=2 * sms)):
+    with simulate(H100._replace(num_sms=2 * sms)):
         check(GRU.under(MULTI_SM), kernels, GRU.tensors(kernels, size=(5, 8, 16)))
     assert kernels.launched.count("nlm_recurrent_forward") == launches
 
@@ -177,7 +175,7 @@ def test_the_strategy_follows_the_devices_limits():
     assert [strategy_of(best(TARGETS["sm_86"], shape("lstm", 16, H))) for H in sizes] == [
         MULTI_SM, PER_STEP, PER_STEP, PER_STEP
     ]  # fmt: skip
-    few = dataclasses.replace(H100, num_sms=16)
+    few = H100._replace(num_sms=16)
     assert strategy_of(best(few, shape("lstm", 16, 768))) == PER_STEP
 
 
@@ -186,25 +184,18 @@ def test_a_tile_that_compiles_too_large_gives_way_to_the_next(kernels, monkeypat
     def shared_memory(prepared):
         return 2**20 * prepared.args[-1].persistent
 
-    monkeypatch.setattr(launch.Prepared, "shared_memory", property(shared_memory))
+    monkeypatch.setattr(launch.CompiledLaunch, "shared_memory", property(shared_memory))
     check(LSTM, kernels, LSTM.tensors(kernels, size=SMALL))
     assert kernels.launched.count("nlm_recurrent_forward") == LSTM.T
 
 
-@pytest.mark.parametrize("hooked", [False, True])
-def test_a_prepared_kernel_is_launched_with_every_argument_in_order(monkeypatch, hooked):
-    """Past Triton's own launcher, unless a tool has hooked that."""
-    compiled = mock.MagicMock(function="function", packed_metadata="metadata")
-    driver = SimpleNamespace(get_current_stream=lambda index: "stream")
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    hooks = SimpleNamespace(launch_enter_hook=SimpleNamespace(calls=[print] * hooked))
-    monkeypatch.setattr(triton.knobs, "runtime", hooks)
-    prepared = launch.Prepared(SimpleNamespace(), torch.device("cpu"), (0,), "a", "b", num_warps=2)
-    prepared.compiled = compiled
-    launch.launch_in_turn([prepared], 7, [(0,), (1,)])
-    before = () if hooked else (7, 1, 1, "stream", "function", "metadata", None, None, None)
-    launcher = compiled[7, 1, 1] if hooked else compiled.run
-    assert launcher.call_args_list == [mock.call(*before, step, "a", "b") for step in (0, 1)]
+def test_a_compiled_launch_gets_every_argument_in_order_and_tensors_as_addresses():
+    a, b = torch.ones(2, 3)
+    kept = launch.CompiledLaunch(SimpleNamespace(), torch.device("cpu"), (0,), a, (b, None), 5)
+    kept.compiled = {(7, 1, 1): (launcher := mock.Mock())}
+    launch.launch_steps([kept], 7, [(0,), (1,)])
+    rest = (a.data_ptr(), (b.data_ptr(), None), 5)
+    assert launcher.call_args_list == [mock.call(step, *rest) for step in (0, 1)]
 
 
 @interpreted
@@ -232,14 +223,14 @@ def test_layers_with_offsets_past_32_bits(kernels, batch_first):
     )
 
     def last_group(phases, programs, rounds):
-        launch.launch_in_turn(phases, 1, [(0, programs - 1)])
+        launch.launch_steps(phases, 1, [(0, programs - 1)])
 
     with (
-        mock.patch.object(time_loop, "launch_in_turn", last_group),
+        mock.patch.object(time_loop, "launch_steps", last_group),
         mock.patch("torch.Tensor.copy_"),
     ):
         time_loop.recurrent_forward(
-            layer, time_loop.Saved(z[None], *[None] * 4), y, None, lambda tile: True
+            layer, time_loop.Saved(z[None], *[None] * 4), y, None, lambda route: True
         )
     rnn.batch_first = False
     torch.testing.assert_close(last_rows(y), rnn(x)[0])

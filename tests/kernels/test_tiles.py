@@ -12,6 +12,7 @@ from nlm.kernels.head.operands import Epilogue, Head, Partials
 from nlm.kernels.runtime import tiles
 from nlm.kernels.runtime.gpus import TARGETS
 from nlm.reference import exact
+from tests.conftest import LAUNCHERS
 from tests.contract.ops import LOSS
 
 H100 = TARGETS["sm_90"]
@@ -30,9 +31,9 @@ def table(tmp_path, monkeypatch):
 
 def test_a_format_1_table_overrides_the_rule_for_its_gpu_and_problem_alone(table):
     table.write_text(FORMAT_1)
-    assert tiles.choose(tiling.candidates, H100, PROBLEM) == tiling.SQUARE
-    assert tiles.choose(tiling.candidates, H100, PROBLEM._replace(depth=2048)) == tiling.WIDE
-    assert tiles.choose(tiling.candidates, TARGETS["sm_80"], PROBLEM) == tiling.WIDE_ONCE
+    assert tiles.choose(tiling.candidates, H100, PROBLEM).tile == tiling.SQUARE
+    assert tiles.choose(tiling.candidates, H100, PROBLEM._replace(depth=2048)).tile == tiling.WIDE
+    assert tiles.choose(tiling.candidates, TARGETS["sm_80"], PROBLEM).tile == tiling.WIDE_ONCE
     assert tiles.table_as_json(tiles.load_table(table)) == json.loads(FORMAT_1)
 
 
@@ -49,13 +50,24 @@ def test_a_format_1_table_overrides_the_rule_for_its_gpu_and_problem_alone(table
 def test_a_damaged_table_warns_and_leaves_the_rule(table, text, cause):
     table.write_text(text)
     with pytest.warns(UserWarning, match=f"tiles.json.*{cause}"):
-        assert tiles.choose(tiling.candidates, H100, PROBLEM) == tiling.WIDE
+        assert tiles.choose(tiling.candidates, H100, PROBLEM).tile == tiling.WIDE
 
 
 def test_a_tile_that_no_rule_knows_warns_and_leaves_the_rule(table):
     table.write_text(FORMAT_1.replace('"rows": 128', '"rows": 100'))
     with pytest.warns(UserWarning, match="block_m=100.* is no candidate"):
-        assert tiles.choose(tiling.candidates, H100, PROBLEM) == tiling.WIDE
+        assert tiles.choose(tiling.candidates, H100, PROBLEM).tile == tiling.WIDE
+
+
+def test_a_tables_parts_are_subtiles_in_the_head_and_split_k_in_a_cell(table):
+    tiles_by_key = {
+        PROBLEM.key(): tiling.SQUARE,
+        "lstm/float32": tiles.Tile(16, 8, 64, 4, 3, split_k=4),
+    }
+    saved = tiles.table_as_json({"H100": tiles_by_key})
+    table.write_text(json.dumps(saved))
+    assert [tile["parts"] for tile in saved["chips"]["H100"].values()] == [2, 4]
+    assert tiles.load_table(table) == {"H100": tiles_by_key}
 
 
 def test_batch_sizes_fall_into_three_classes():
@@ -63,7 +75,7 @@ def test_batch_sizes_fall_into_three_classes():
 
 
 def test_each_fallback_takes_its_launchers_arguments():
-    for name in launchers.__all__:
+    for name in LAUNCHERS:
         launcher, fallback = getattr(launchers, name), getattr(head_fallbacks, name)
         parameters = inspect.signature(launcher).parameters.values()
         required = [p.name for p in parameters if p.default is p.empty]
@@ -74,6 +86,7 @@ def test_partials_of_vocabulary_shards_combine_into_the_whole_loss(route):
     run = launchers if route.kernels else head_fallbacks
     tensors = LOSS.tensors(route, size=(9, 16, 200))
     head = Head(tensors["input"], tensors["linear_weight"], tensors["linear_bias"], 1.0, None)
+    head = head._replace(tiles=tiling.tiles_for(H100, torch.float32, 16, None, True, False))
     labels = tensors["target"].clamp(min=-1)
     shards = [head.vocab_slice(slice(0, 70)), head.vocab_slice(slice(70, 200))]
     own = sum(run.target_logits(shard, labels[:, None]) for shard in shards)[:, 0]

@@ -201,7 +201,7 @@ def peak(layer, steps, train, device):
 def test_the_memory_of_layers(kernels, monkeypatch, kind, slots):
     """In units of one step's output. The interpreter would be slow, and no kernel allocates."""
     if kernels.device == "cpu":
-        monkeypatch.setattr("nlm.kernels.recurrent.time_loop.launch_in_turn", lambda *_: None)
+        monkeypatch.setattr("nlm.kernels.recurrent.time_loop.launch_steps", lambda *_: None)
     ours, theirs = (getattr(module, kind)(64, 64, device=kernels.device) for module in (nlm, nn))
 
     def per_step(layer, train):

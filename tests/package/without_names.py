@@ -55,7 +55,6 @@ def with_gradients(loss, *leaves):
 
 def use_eagerly(nlm):
     from nlm import torch_private
-    from nlm.functional import replay
 
     F, head = nlm.functional, nlm.DeferredLinear(8, 20)
     x, target = torch.randn(6, 8, requires_grad=True), torch.arange(6)
@@ -80,10 +79,8 @@ def use_eagerly(nlm):
     plain, ours = nn.LSTM(8, 4), nlm.LSTM(8, 4)
     ours.load_state_dict(plain.state_dict())
     assert_close(ours(x[:, None]), plain(x[:, None]))
-    replay.DEVICES.add("cpu")
     with nlm.backend("triton"), torch.no_grad():
-        for token in x[:3].split(1):  # the third call may replay a tape
-            assert_close(ours(token), plain(token))
+        assert_close(ours(x[:1]), plain(x[:1]))
 
 
 def use_compiled(nlm):

@@ -1,4 +1,4 @@
-"""The fallback of `kernels/head/per_token.py`."""
+"""The plain loss's arithmetic on one number for each token."""
 
 import torch
 from torch import Tensor
@@ -25,5 +25,5 @@ def reduce_loss(
     return weighted if reduction == "none" else weighted.sum() / divisor, factors
 
 
-def times_upstream(factors: Tensor, upstream: Tensor) -> Tensor:
+def scale_by_grad_output(factors: Tensor, upstream: Tensor) -> Tensor:
     return (factors * upstream).masked_fill_((factors == 0) | (upstream == 0), 0)

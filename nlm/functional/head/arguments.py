@@ -3,20 +3,19 @@
 import math
 import re
 from numbers import Integral, Real
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nlm.common.gemm import acc_dtype
-from nlm.fallback.head import launchers as fallback
 from nlm.functional.checks import (
     ArgumentError,
     ArgumentTypeError,
     check_device,
     check_shape,
     check_tensor,
+    check_values,
     common_dtype,
 )
 from nlm.functional.head.options import Options
@@ -50,7 +49,7 @@ def budget_in_bytes(memory_budget: int | float | str | None) -> int | None:
 
 
 def _real(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, int | Real)):
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}, and must be a number")
     return float(value)
 
@@ -71,7 +70,7 @@ def positive(name: str, value: Any) -> float:
     return real
 
 
-def share_of(sampled_backward: float | None) -> float | None:
+def check_sample_fraction(sampled_backward: float | None) -> float | None:
     if sampled_backward is not None and not 0 < _real("sampled_backward", sampled_backward) <= 1:
         raise ArgumentError(
             f"sampled_backward is {sampled_backward}, and must be a share of the vocabulary above "
@@ -119,6 +118,20 @@ def check_ids(name: str, ids: Tensor, input: Tensor) -> None:
         )
 
 
+def check_range(name: str, ids: Tensor, ignore_index: int, V: int) -> None:
+    ids = ids.long()
+    valid = ((ids >= 0) & (ids < V)) | (ids == ignore_index)
+    needs = f"needs ids from 0 to {V - 1}, or ignore_index ({ignore_index})"
+    check_values(name, ids, valid, needs, IndexError)
+
+
+def labels_of(name: str, ids: Tensor, ignore_index: int, V: int) -> Tensor:
+    """The ids, contiguous and in int64, with -1 for those that are ignored."""
+    ids = ids.long()
+    check_range(name, ids, ignore_index, V)
+    return ids.masked_fill(ids == ignore_index, -1).contiguous()
+
+
 def constant(
     name: str, values: Tensor | None, shape: tuple[int, ...], because: str, input: Tensor
 ) -> Tensor | None:
@@ -132,6 +145,11 @@ def constant(
     if wants_gradient(values):
         raise ArgumentError(f"{name} requires a gradient, and gets none here; detach it")
     return values.reshape(-1)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` takes a microsecond to find that it has nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def operands(
@@ -154,22 +172,15 @@ def operands(
         )
     if linear_bias is not None:  # any float dtype is added in float32, so it needs no cast
         check_shape(names[2], linear_bias, linear_weight.shape[:1], names[1])
-    x = input.to(dtype).reshape(math.prod(input.shape[:-1]), D)
-    return x, linear_weight.to(dtype), linear_bias
+    x = input if input.dim() == 2 else input.reshape(math.prod(input.shape[:-1]), D)
+    return cast(x, dtype), cast(linear_weight, dtype), linear_bias
 
 
 def options_for(
     op: str, temperature: float, softcap: float | None, memory_budget: int | str | None, **own: Any
 ) -> Options:
     """Check the options that every op has."""
+    if own.get("sampled_backward") == 1:  # which is exact
+        del own["sampled_backward"]
     temperature, budget = positive("temperature", temperature), budget_in_bytes(memory_budget)
     return Options(op, temperature, cap_of(softcap), budget, **own)
-
-
-def launchers(kernels: bool) -> ModuleType:
-    """The Triton launchers or their fallbacks. Triton is first imported here."""
-    if not kernels:
-        return fallback
-    import nlm.kernels.head.launchers as launchers
-
-    return launchers

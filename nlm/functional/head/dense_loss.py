@@ -26,12 +26,6 @@ from nlm.functional.head.options import Inputs, Options
 COPIES = 8  # of the logits, at the most, in forward and backward with every option
 
 
-def is_dense(linear_weight: object, target: object) -> bool:
-    return (isinstance(linear_weight, Tensor) and linear_weight.dim() > 2) or (
-        isinstance(target, Tensor) and target.is_floating_point()
-    )
-
-
 def _checked(
     input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, target: Tensor
 ) -> tuple[tuple[int, ...], bool]:

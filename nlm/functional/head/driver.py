@@ -1,120 +1,131 @@
 """The one road from a public function to its plan, through autograd and `torch.compile`.
 
-linear_cross_entropy -> run -> _Head -> forward -> Plan.forward -> HeadOp.forward -> a launcher
+linear_cross_entropy -> run -> _Head -> forward -> the plan -> HeadOp.forward -> a launcher
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nlm import compat
+from nlm import compat, torch_private
 from nlm.functional import wiring
 from nlm.functional.backends import takes_kernels
-from nlm.functional.head import plans, tokens
 from nlm.functional.head.arguments import WAY_OUT
-from nlm.functional.head.gradients import empty_gradients
-from nlm.functional.head.head_op import OPS, HeadOp
+from nlm.functional.head.head_op import OPS, Backward, HeadOp, route_for, shapes_of
 from nlm.functional.head.options import Inputs, Options
-from nlm.functional.replay import replayed
-from nlm.functional.wiring import wants_gradient
+from nlm.functional.head.plans import PASSES, begin
+from nlm.functional.head.route import Plan, Route, outline
+from nlm.functional.wiring import op_scope, wants_gradient
+
+PLANS = list(Plan)
 
 
 def run(inputs: Inputs, options: Options) -> list[Tensor]:
     """The op's results, on the backend that is set, and joined to autograd."""
+    x = inputs.x
     options = options._replace(
-        kernels=takes_kernels(inputs.x, inputs.x.dtype, loss=options.op == "cross_entropy"),
-        needs_dx=wants_gradient(inputs.x),
+        kernels=takes_kernels(x, x.dtype, loss=options.op == "cross_entropy"),
+        needs_dx=wants_gradient(x),
         needs_dw=wants_gradient(inputs.weight),
         needs_db=wants_gradient(inputs.bias),
     )
-    return _apply(inputs, options)
+    if any(_wanted(options)):
+        return list(_Head.apply(options, *inputs))
+    if wiring.traced():
+        return _forward_op(*_flat(inputs, options))
+    return forward(inputs, options, traced=False)[0]
 
 
 def _wanted(options: Options) -> list[bool]:
-    """`options.wanted`, for traced code. Torch 2.10 cannot compile a named tuple's property."""
     return [options.needs_dx, options.needs_dw, options.needs_db]
 
 
-def _apply(inputs: Inputs, options: Options) -> list[Tensor]:
-    if any(_wanted(options)):
-        return list(_Head.apply(options, *inputs))
-    return _call_forward(inputs, options)
+def forward(inputs: Inputs, options: Options, traced: bool) -> tuple[list[Tensor], Route]:
+    """The results and, if a gradient is wanted, what backward needs."""
+    with op_scope(f"{options.op}_forward", inputs.x):
+        op = begin(inputs, options, traced)
+        saved = PASSES[op.route.plan].forward(op, traced)
+        if not any(op.wanted):
+            return op.results(), op.route
+        order = op.empty(0, dtype=torch.int64) if op.order is None else op.order
+        if traced:  # its shape may not depend on the targets
+            order = torch.nn.functional.pad(order, (0, op.N - len(order)), value=-1)
+        return [*op.results(), *_route_as_tensors(op, order), *saved], op.route
 
 
-@replayed
-def forward(inputs: Inputs, options: Options, traced: bool) -> list[Tensor]:
-    """The results. For backward, then: the plan's number, its tokens, and what it saves.
+def _route_as_tensors(op: HeadOp, order: Tensor) -> list[Tensor]:
+    """For a compiled graph, which carries only tensors. The plan is the length of an empty one.
 
-    The number is the length of an empty tensor, which a compiled graph carries at no cost.
+    A sampled backward also reads the targets. Exported programs expect them after a spare tensor.
     """
-    op = OPS[options.op](inputs, options)
-    plan = plans.begin(op, traced)
-    saved = plan.forward()
-    if not any(options.wanted):
-        return op.results()
-    number = op.empty(plans.PLANS.index(type(plan)), 0)
-    return [*op.results(), number, plan.tokens.save(op.work, traced), *saved]
+    tensors = [op.empty(PLANS.index(op.route.plan), 0), order]
+    return (
+        tensors if op.route.problem.sampled is None else [*tensors, op.empty(0), op.labels.clone()]
+    )
 
 
-def empty_forward(inputs: Inputs, options: Options) -> list[Tensor]:
-    op = OPS[options.op](inputs, options)
-    if not any(options.wanted):
-        return op.empty_results()
-    work = tokens.work_to_plan(op.work, tokens.EVERY_TOKEN, options.skip_ignored, traced=True)
-    plan = plans.choose_plan(op, work, traced=True)
-    number, order = op.empty(plans.PLANS.index(plan), 0), op.empty(work.N, dtype=torch.int64)
-    return [*op.empty_results(), number, order, *plan(op).empty_saved()]
+def backward(
+    inputs: Inputs, options: Options, given: Backward, route: Route | None
+) -> list[Tensor]:
+    """Without forward's `route`, it finds that again from the saved tensors."""
+    with op_scope(f"{options.op}_backward", inputs.x):
+        plan, order, *saved = given.saved
+        padded = len(order) == inputs.x.shape[0] > 0
+        if padded:
+            order = _without_padding(order, route_for(inputs, options, traced=True))
+        kept = order if len(order) else None
+        route = route or route_for(inputs, options, padded, kept, PLANS[len(plan)])
+        op = OPS[options.op](inputs, options, route)
+        op.order = kept
+        if route.problem.sampled is not None:
+            _, op.labels, *saved = saved
+        return PASSES[route.plan].backward(op, Backward(given.upstream, saved, given.inplace))
 
 
-@replayed
-def backward(inputs: Inputs, options: Options, given: plans.Backward) -> list[Tensor]:
-    op, (number, order, *saved) = OPS[options.op](inputs, options), given.saved
-    plan = plans.PLANS[len(number)](op, tokens.restore(order, op.work, options.skip_ignored))
-    return plan.backward(given._replace(saved=saved))
+def _without_padding(order: Tensor, route: Route) -> Tensor:
+    if not route.drops_tokens:
+        return order[:0]
+    if wiring.is_capturing(order.device):
+        torch_private.assert_async(order[0] < 0, "capture forward too, or pass skip_ignored=False")
+        return order[:0]
+    return order[: int((order >= 0).sum())]
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
-        op, inputs = OPS[options.op], Inputs(*tensors)
-        found, count = _call_forward(inputs, options), op.count_results(options)
+        op, inputs, route = OPS[options.op], Inputs(*tensors), None
+        if wiring.traced():
+            found = _forward_op(*_flat(inputs, options))
+        else:
+            found, route = forward(inputs, options, traced=False)
+        count = op.count_results(options)
         results, saved = found[:count], found[count:]
         if op.saved_result is not None:
-            saved = [*saved, results[op.saved_result]]
-        ctx.options = options
-        wiring.save_for_backward(ctx, options.kernels, *inputs.for_backward(), *saved)
+            saved.append(results[op.saved_result])
+        # Ids and weights are not read again, so the caller may change them after forward.
+        kept = inputs._replace(ids=None, class_weight=None, token_weight=None)
+        ctx.options, ctx.route = options, route
+        wiring.save_for_backward(ctx, options.kernels, *kept, *saved)
         ctx.mark_non_differentiable(*results[op.differentiable :])
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        options, count = ctx.options, len(Inputs._fields)
+        options, route, count = ctx.options, ctx.route, len(Inputs._fields)
         upstream = list(gradients[: OPS[options.op].differentiable])
         name = f"linear_{'log_' * options.log}{options.op}"
         tensors = wiring.saved_tensors(ctx, name, WAY_OUT, *upstream)
         inputs, saved = Inputs(*tensors[:count]), tensors[count:]
         if ctx.kernels != options.kernels:  # activation checkpointing has recomputed
-            options = options._replace(kernels=ctx.kernels)
+            options, route = options._replace(kernels=ctx.kernels), None
         if wiring.traced():
             found = _backward_op(upstream, saved, *_flat(inputs, options))
         else:
-            given = plans.Backward(upstream, saved, wiring.is_last_backward())
-            found = _eagerly(backward, inputs, options, given)
+            given = Backward(upstream, saved, wiring.is_last_backward())
+            found = backward(inputs, options, given, route)
         return None, *wiring.spread(found, _wanted(options)), *[None] * (count - 3)
-
-
-def _call_forward(inputs: Inputs, options: Options) -> list[Tensor]:
-    if wiring.traced():
-        return _forward_op(*_flat(inputs, options))
-    return _eagerly(forward, inputs, options, False)
-
-
-def _eagerly(function: Callable, inputs: Inputs, options: Options, last: Any) -> list[Tensor]:
-    """Past the dispatcher, which costs as much as a small launch."""
-    name = f"{options.op}_{function.__name__}"
-    return wiring.ranged(name, wiring.without_autocast, inputs.x, function, inputs, options, last)
 
 
 # A registered op takes x, a list of the other inputs, and each field of Options. Only here are
@@ -130,39 +141,53 @@ def _unflatten(x: Tensor, others: list[Any], *options: Any) -> tuple[Inputs, Opt
     return Inputs(x, *others), Options(*options)
 
 
-def _op_of(*flat: Any) -> HeadOp:
+def _empty_forward(*flat: Any) -> list[Tensor]:
     inputs, options = _unflatten(*flat)
-    return OPS[options.op](inputs, options)
-
-
-def _traced_forward(*flat: Any) -> list[Tensor]:
-    inputs, options = _unflatten(*flat)
-    return wiring.without_autocast(inputs.x, forward, inputs, options, True)
+    kind = OPS[options.op]
+    op = kind(inputs, options, outline(kind, shapes_of(inputs), options, traced=True))
+    if not any(op.wanted):
+        return op.empty_results()
+    op.labels, order = (op.empty(op.N, dtype=torch.int64) for _ in range(2))
+    saved = PASSES[op.route.plan].empty_saved(op)
+    return [*op.empty_results(), *_route_as_tensors(op, order), *saved]
 
 
 def _traced_backward(upstream: list[Tensor], saved: list[Tensor], *flat: Any) -> list[Tensor]:
-    (inputs, options), given = _unflatten(*flat), plans.Backward(upstream, saved, inplace=False)
-    return wiring.without_autocast(inputs.x, backward, inputs, options, given)
+    return backward(*_unflatten(*flat), Backward(upstream, saved, inplace=False), None)
+
+
+def _empty_backward(upstream: list[Tensor], saved: list[Tensor], *flat: Any) -> list[Tensor]:
+    inputs, options = _unflatten(*flat)
+    return wiring.empty_gradients((inputs.x, inputs.weight, inputs.bias), _wanted(options))
+
+
+def _flops(inputs: Inputs, options: Options, backward: bool) -> int:
+    """Those of the plain formula, as utilisation figures count them, whatever the plan."""
+    weights = inputs.weight.numel() * (options.needs_dx + options.needs_dw if backward else 1)
+    if inputs.teacher_weight is not None and not backward:
+        weights += inputs.teacher_weight.numel()
+    return 2 * inputs.x.shape[0] * weights
 
 
 _FLAT = f"Tensor x, Tensor?[] inputs, {wiring.schema_of(Options)}"
 _forward_op = wiring.register_op(
-    "head_forward", _traced_forward,
-    fake=lambda *flat: empty_forward(*_unflatten(*flat)),
-    flops=lambda *flat: _op_of(*flat).flops(backward=False),
+    "head_forward", lambda *flat: forward(*_unflatten(*flat), traced=True)[0], _empty_forward,
+    flops=lambda *flat: _flops(*_unflatten(*flat), backward=False),
     schema=f"({_FLAT}) -> Tensor[]",
 )  # fmt: skip
 _backward_op = wiring.register_op(
-    "head_backward", _traced_backward,
-    fake=lambda upstream, saved, *flat: empty_gradients(_op_of(*flat)),
-    flops=lambda upstream, saved, *flat: _op_of(*flat).flops(backward=True),
+    "head_backward", _traced_backward, _empty_backward,
+    flops=lambda upstream, saved, *flat: _flops(*_unflatten(*flat), backward=True),
     schema=f"(Tensor[] upstream, Tensor[] saved, {_FLAT}) -> Tensor[]",
 )  # fmt: skip
 
 
 def _by_name(**fields: Any) -> list[Tensor]:
-    tensors = {name: fields.pop(name) for name in Inputs._fields if name in fields}
-    return _apply(Inputs(**tensors), Options(**fields))
+    inputs = Inputs(**{name: fields.pop(name) for name in Inputs._fields if name in fields})
+    options = Options(**fields)
+    if any(_wanted(options)):
+        return list(_Head.apply(options, *inputs))
+    return _forward_op(*_flat(inputs, options))
 
 
 compat.register_head_ops(_by_name)

@@ -14,14 +14,10 @@ from nlm.functional.head.arguments import REDUCTIONS
 from nlm.functional.head.gradients import Scratch
 from nlm.functional.head.head_op import BlockGradient, HeadOp
 from nlm.functional.head.loss_terms import Reduction
-from nlm.functional.head.memory import Needs
-from nlm.functional.head.options import Inputs
-from nlm.kernels.head.operands import (
-    Head,
-    KLOperand,
-    Rows,
-    StoredLogits,
-)
+from nlm.functional.head.memory import WorkspaceSizes
+from nlm.functional.head.options import Inputs, Options, Shapes
+from nlm.functional.head.route import Plan
+from nlm.kernels.head.operands import Head, KLOperand, Rows, StoredLogits
 
 BETAS = {"forward": 0.0, "reverse": 1.0, "jensen-shannon": 0.5}
 
@@ -98,34 +94,34 @@ class KLDiv(HeadOp, name="kl_div"):
     """Both heads' logits are stored in float32, a block at a time: a close student differs from
     its teacher by less than 16 bits can hold. So there is nothing small to keep for backward."""
 
+    plans = (Plan.CHUNKED, Plan.RECOMPUTE)
+
     @functools.cached_property
     def teacher(self) -> Head:
         x, weight = self.inputs.teacher_x, self.inputs.teacher_weight
         assert x is not None and weight is not None
         bias, softcap = self.inputs.teacher_bias, self.options.teacher_softcap
-        return self.head._replace(x=x, weight=weight, bias=bias, softcap=softcap)
+        tiles = self.route.teacher_tiles
+        return self.head._replace(x=x, weight=weight, bias=bias, softcap=softcap, tiles=tiles)
 
     @functools.cached_property
     def scratches(self) -> list[Scratch]:
-        return [Scratch(self.work, acc_dtype(self.work.dtype)) for _ in range(2)]
+        return [Scratch(self, acc_dtype(self.head.x.dtype)) for _ in range(2)]
 
-    def flops(self, backward: bool) -> int:
-        teachers = 0 if backward else 2 * self.work.N * self.teacher.weight.numel()
-        return super().flops(backward) + teachers
-
-    def needs(self) -> Needs:
-        x, teacher_x, fixed = self.head.x, self.teacher.x, 0
-        if not self.options.kernels:
-            fixed = min(FEW_TOKENS * TILE, x.shape[0] * self.head.weight.shape[0])
-            if teacher_x.dtype != x.dtype:
-                fixed += upcast_bytes(x.device, self.options.budget) // 4
-        return Needs(
-            per_token=24, per_row=teacher_x.shape[1], partials=4, tiles=4, spares=2, unstored=2,
-            fixed=fixed,
-        )  # fmt: skip
+    @classmethod
+    def workspace(cls, shapes: Shapes, options: Options) -> WorkspaceSizes:
+        assert shapes.teacher is not None
+        (teacher_dtype, teacher_D), fixed = shapes.teacher, 0
+        if not options.kernels:
+            fixed = min(FEW_TOKENS * TILE, shapes.N * shapes.V)
+            if teacher_dtype != shapes.dtype:
+                fixed += upcast_bytes(shapes.device, options.budget) // 4
+        return WorkspaceSizes(
+            per_token=24, per_row=teacher_D, partials=4, tiles=4, spares=2, unstored=2, fixed=fixed
+        )
 
     def prepare(self) -> Tensor:
-        N, token_weight = self.work.N, self.inputs.token_weight
+        N, token_weight = self.N, self.inputs.token_weight
         self.divergences, self.normalisers = self.empty(N).zero_(), self.empty(5, N).zero_()
         dtype = self.divergences.dtype
         weights = self.empty(N).fill_(1) if token_weight is None else token_weight.to(dtype)
@@ -139,21 +135,21 @@ class KLDiv(HeadOp, name="kl_div"):
         for head, scratch in zip((self.head, self.teacher), self.scratches, strict=True):
             part = head.tokens(rows).vocab_slice(columns)
             padded = scratch(slice(0, len(part.x)), columns)
-            stats = self.launch.lse_forward(part, None, padded)
+            stats = self.backend.lse_forward(part, None, padded)
             logits = padded[:, : len(part.weight)]
             found.append(KLOperand(logits, head.logit_scale, stats.shift, stats.log_total))
         return found
 
     def _compare(self, rows: Rows) -> tuple[KLOperand, KLOperand, Tensor]:
-        student, teacher = self._logits(rows, slice(0, self.work.V))
-        self.divergences[rows], centres = self.launch.divergences(
+        student, teacher = self._logits(rows, slice(0, self.V))
+        self.divergences[rows], centres = self.backend.divergences(
             student, teacher, self.options.beta
         )
         return student, teacher, centres
 
     def forward(self, rows: Rows, store: list[Tensor]) -> None:
         student, teacher, centres = self._compare(rows)
-        if any(self.work.wanted):
+        if any(self.wanted):
             numbers = [student.shift, student.log_total, teacher.shift, teacher.log_total, centres]
             self.normalisers[:, rows] = torch.stack(numbers)
 
@@ -161,19 +157,19 @@ class KLDiv(HeadOp, name="kl_div"):
         return [self.reduce(self.divergences)]
 
     def empty_results(self) -> list[Tensor]:
-        return [self.empty(self.work.N) if self.options.reduction == "none" else self.empty()]
+        return [self.empty(self.N) if self.options.reduction == "none" else self.empty()]
 
     def state(self) -> list[Tensor]:
         return [self.normalisers, self.scale]
 
     def empty_state(self) -> list[Tensor]:
-        return [self.empty(5, self.work.N), self.empty(self.work.N)]
+        return [self.empty(5, self.N), self.empty(self.N)]
 
     def _fill(
         self, student: KLOperand, teacher: KLOperand, centres: Tensor, scale: Tensor, out: Tensor
     ) -> Tensor:
         beta, softcap = self.options.beta, self.head.softcap
-        self.launch.divergence_gradient(student, teacher, beta, softcap, centres, scale, out)
+        self.backend.divergence_gradient(student, teacher, beta, softcap, centres, scale, out)
         return (scale != 0).to(scale.dtype)
 
     def forward_and_dlogits(self, rows: Rows, out: Tensor) -> Tensor:

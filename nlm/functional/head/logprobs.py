@@ -6,22 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nlm.functional.checks import (
-    ArgumentError,
-)
+from nlm.functional.checks import ArgumentError, is_dtensor
 from nlm.functional.head import arguments, driver, sharded
+from nlm.functional.head.arguments import labels_of
 from nlm.functional.head.head_op import BlockGradient
-from nlm.functional.head.memory import Needs
-from nlm.functional.head.options import Inputs, Options
+from nlm.functional.head.memory import WorkspaceSizes
+from nlm.functional.head.options import Inputs, Options, Shapes
+from nlm.functional.head.route import Plan
 from nlm.functional.head.shards import Local, localise
-from nlm.functional.head.target_op import TargetOp, slope_at
-from nlm.functional.head.tokens import labels_of
-from nlm.kernels.head.operands import (
-    MIN_LOG,
-    DLogits,
-    Epilogue,
-    Rows,
-)
+from nlm.functional.head.target_op import TargetOp, TokenStats, slope_at, target_workspace
+from nlm.kernels.head.operands import MIN_LOG, DLogits, Epilogue, Rows
 
 
 class LogProbs(NamedTuple):
@@ -56,9 +50,11 @@ def linear_logprobs(
     >>> scores.logprobs, scores.entropy
     (tensor([-1.3863,  0.0000]), tensor([1.3863, 0.0000]))
     """
-    shard, (input, linear_weight, linear_bias, index) = localise(
-        input, linear_weight, linear_bias, index
-    )
+    shard = None
+    if is_dtensor(linear_weight):
+        shard, input, linear_weight, linear_bias, index = localise(
+            input, linear_weight, linear_bias, index
+        )
     x, weight, bias = arguments.operands("linear_logprobs", input, linear_weight, linear_bias)
     arguments.check_ids("index", index, x)
     shape = input.shape[:-1]
@@ -81,6 +77,7 @@ def linear_logprobs(
 
 
 class LogProbsOp(TargetOp, name="logprobs"):
+    plans = (Plan.KEEP_LOGITS, Plan.RECOMPUTE)
     differentiable = 3
     epilogue = Epilogue(store_logits=True, statistics=True)
 
@@ -88,25 +85,26 @@ class LogProbsOp(TargetOp, name="logprobs"):
     def count_results(cls, options: Options) -> int:
         return len(LogProbs._fields)
 
-    def needs(self) -> Needs:
-        return self.needs_for(self.options.k, smoothing=False)
+    @classmethod
+    def workspace(cls, shapes: Shapes, options: Options) -> WorkspaceSizes:
+        return target_workspace(shapes, options, options.k, logits=True, statistics=True)
 
     def prepare(self) -> Tensor:
         assert self.inputs.ids is not None
-        ids = self.ids = labels_of("index", self.inputs.ids, self.options.ignore_index, self.work.V)
+        ids = self.ids = labels_of("index", self.inputs.ids, self.options.ignore_index, self.V)
         # A token's first id is its target: left out of its sums, it keeps a log-probability near 0.
         if self.options.k > 1:
             self.labels = ids.gather(1, (ids >= 0).to(torch.uint8).argmax(1, keepdim=True))[:, 0]
         else:
-            self.labels = ids[:, 0] if self.options.k else ids.new_full((self.work.N,), -1)
+            self.labels = ids[:, 0] if self.options.k else ids.new_full((self.N,), -1)
         self.other_logits, self.counted = self.empty(*ids.shape).zero_(), self.labels >= 0
         return self.counted
 
-    def forward(self, rows: Rows, store: list[Tensor]) -> None:
+    def forward(self, rows: Rows, store: list[Tensor]) -> TokenStats:
         if self.options.k > 1:
             head = self.head.tokens(rows)
-            self.other_logits[rows] = self.launch.target_logits(head, self.ids[rows])
-        super().forward(rows, store)
+            self.other_logits[rows] = self.backend.target_logits(head, self.ids[rows])
+        return super().forward(rows, store)
 
     @functools.cached_property
     def logits(self) -> Tensor:
@@ -120,14 +118,14 @@ class LogProbsOp(TargetOp, name="logprobs"):
         return (shifted - log_total[:, None]).clamp_(max=0)
 
     def results(self) -> list[Tensor]:
-        stats, last = self.stats, max(self.work.V - 1, 0)
+        stats, last = self.stats, max(self.V - 1, 0)
         assert stats.entropy is not None and stats.argmax is not None
         logprobs = self._logprobs(self.logits, stats.shift, stats.log_total).where(self.ids >= 0, 0)
         each_token = (stats.entropy, stats.logsumexp(self.head), stats.argmax.clamp(0, last))
         return [logprobs, *(values.where(self.counted, 0) for values in each_token)]
 
     def empty_results(self) -> list[Tensor]:
-        N, empty = self.work.N, self.empty
+        N, empty = self.N, self.empty
         return [empty(N, self.options.k), empty(N), empty(N), empty(N, dtype=torch.int64)]
 
     def state(self) -> list[Tensor]:
@@ -137,7 +135,7 @@ class LogProbsOp(TargetOp, name="logprobs"):
         return [self.ids, self.logits, torch.stack(numbers)]
 
     def empty_state(self) -> list[Tensor]:
-        N, k = self.work.N, self.options.k
+        N, k = self.N, self.options.k
         return [self.empty(N, k, dtype=torch.int64), self.empty(N, k), self.empty(5, N)]
 
     def dlogits(self, state: list[Tensor], upstream: list[Tensor]) -> BlockGradient:

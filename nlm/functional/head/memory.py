@@ -6,7 +6,6 @@ them to measured peaks. Times are a model, in units of one N x D x V matmul.
 Sizes may be symbolic, and older releases of torch cannot do arithmetic on those and a bool.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ USABLE_ROWS, USABLE_SLOWDOWN = 128, 1.5  # of the budget that an error recommend
 
 
 def is_gpu(device: torch.device) -> bool:
-    """Meta tensors are planned as on a large GPU, which is what offline compilation needs."""
+    """Meta tensors are planned as on a large GPU, which is what offline compilation sizes."""
     return device.type in ("cuda", "meta")
 
 
@@ -38,7 +37,7 @@ class Blocks(NamedTuple):
     together: bool = True  # False takes dX and dW in two sweeps, and needs no N x D sum
 
 
-class Needs(NamedTuple):
+class WorkspaceSizes(NamedTuple):
     """What an op holds beside its blocks of gradients, in values of the accumulator dtype."""
 
     per_token: int = 16  # for each token of the batch
@@ -48,11 +47,11 @@ class Needs(NamedTuple):
     spares: int = 0  # for each entry of a block of gradients
     unstored: int = 0  # for each token and class of a pass that makes no gradient
     fixed: int = 0
-    cublas_classes: int = 0  # whose float32 logits cuBLAS writes at a time, on that route
+    cublas_classes: int = 0  # whose float32 logits cuBLAS writes at a time, if it does the GEMM
     stores_logits: bool = False  # in place of exponentials; they take a pass to become gradients
 
 
-class Work(NamedTuple):
+class HeadProblem(NamedTuple):
     """All that the plan depends on."""
 
     N: int  # tokens that enter the matmuls
@@ -63,7 +62,7 @@ class Work(NamedTuple):
     kernels: bool
     wanted: Wanted
     budget: int | None
-    needs: Needs = Needs()
+    sizes: WorkspaceSizes = WorkspaceSizes()
     dropped: int | None = None  # the other tokens, if the N have to be gathered from among them
     sampled: float | None = None  # the share of the classes that dX and dW multiply, if not all
 
@@ -129,7 +128,7 @@ class Work(NamedTuple):
         return cap + self._token_bytes()
 
     def _token_bytes(self) -> int:
-        return self.needs.per_token * self.acc_size * (self.N + (self.dropped or 0))
+        return self.sizes.per_token * self.acc_size * (self.N + (self.dropped or 0))
 
     def fixed_bytes(self) -> int:
         native = self.block_dtype == self.dtype and has_native_gemm(self.dtype, self.device)
@@ -138,32 +137,32 @@ class Work(NamedTuple):
             upcast += SPARE_BYTES
         # A float32 bias or its gradient, and a GPU allocator's rounding of each large block.
         rounding = 8 * MIB if self.on_gpu else 0
-        own = self.acc_size * (2 * self.V + self.needs.fixed)
+        own = self.acc_size * (2 * self.V + self.sizes.fixed)
         return self._token_bytes() + upcast + own + rounding
 
     def _logit_row(self, columns: int) -> int:
         """Bytes for each token while it takes the logits of `columns` classes."""
-        needs = self.needs
-        values = needs.per_row + (0 if self.dropped is None else self.D)
+        sizes = self.sizes
+        values = sizes.per_row + (0 if self.dropped is None else self.D)
         if self.kernels:
-            values += needs.partials * (columns // ROW_ALIGNMENT + 1) + 16
-            if needs.cublas_classes:
-                values += min(aligned(columns), needs.cublas_classes)
+            values += sizes.partials * (columns // ROW_ALIGNMENT + 1) + 16
+            if sizes.cublas_classes:
+                values += min(aligned(columns), sizes.cublas_classes)
         else:
-            values += 3 * needs.partials * (columns // TILE + 1) + 3 * self.D + 32
-            values += needs.tiles * min(columns, TILE)
+            values += 3 * sizes.partials * (columns // TILE + 1) + 3 * self.D + 32
+            values += sizes.tiles * min(columns, TILE)
         return self.acc_size * values
 
     def forward_row(self) -> int:
         """Bytes for each token of a chunk that makes no gradient."""
         tile = 0 if self.kernels else min(self.V, TILE)
-        unstored = self.needs.unstored * aligned(self.V)
+        unstored = self.sizes.unstored * aligned(self.V)
         return self._logit_row(self.V) + self.acc_size * (tile + unstored)
 
     def sweep_bytes(self, rows: int, columns: int, slices: bool, chunks: bool) -> int:
         """The peak of a sweep whose blocks are one of several `slices` of classes or `chunks`."""
         size, block_size = self.acc_size, self.block_dtype.itemsize
-        row = aligned(columns) * (block_size + self.needs.spares * size)
+        row = aligned(columns) * (block_size + self.sizes.spares * size)
         row += self._logit_row(columns)
         total = self.fixed_bytes()
         if self.wanted.x and (self.is_16bit or self.dropped is not None):
@@ -182,7 +181,7 @@ class Work(NamedTuple):
         """The peak of a plan that takes every token and class at once."""
         slice_bytes = self.N * self.logit_slice() * self.block_dtype.itemsize
         return self.sweep_bytes(self.N, self.V, False, False) + (
-            slice_bytes if self.needs.stores_logits else 0
+            slice_bytes if self.sizes.stores_logits else 0
         )
 
     def chunk_bytes(self, rows: int) -> int:
@@ -197,53 +196,52 @@ class Work(NamedTuple):
         return aligned(self.V // LOGIT_SLICES + 1)
 
 
-def _even_rows(work: Work, most: int, row_bytes: int) -> int:
+def _even_rows(problem: HeadProblem, most: int, row_bytes: int) -> int:
     """At most `most` rows, in whole tiles, so that the last chunk is about as long as the rest."""
-    if work.device.type == "cpu":
+    if problem.device.type == "cpu":
         # Each chunk of a sampled backward gathers its own rows of W and dW.
-        least = work.efficient_rows * (2 if work.sampled is None else 4)
+        least = problem.efficient_rows * (2 if problem.sampled is None else 4)
         most = min(most, max(least, CPU_BLOCK // row_bytes))
-    if most >= work.N:
-        return max(work.N, 1)
+    if most >= problem.N:
+        return max(problem.N, 1)
     step = 128 if most >= 128 else 1
-    chunks = -(-work.N // (most // step * step))
-    return aligned(-(-work.N // chunks), step)
+    chunks = -(-problem.N // (most // step * step))
+    return aligned(-(-problem.N // chunks), step)
 
 
-def forward_rows(work: Work) -> int:
+def forward_rows(problem: HeadProblem) -> int:
     """Tokens to take at a time when nothing is stored."""
-    row = max(work.forward_row(), 1)
-    most = (work.limit() - work.fixed_bytes()) // row
+    row = max(problem.forward_row(), 1)
+    most = (problem.limit() - problem.fixed_bytes()) // row
     if most < 1:
-        raise _too_small(work)
-    return _even_rows(work, most, row)
+        raise _too_small(problem)
+    return _even_rows(problem, most, row)
 
 
-def chunk_rows(work: Work, held: int) -> int:
+def chunk_rows(problem: HeadProblem, held: int) -> int:
     """Tokens in a chunk whose gradients are taken in forward, beside `held` other bytes."""
-    if work.kept_bytes() + held <= work.limit() and not work.prefers_chunks():
-        return max(work.N, 1)
-    base = work.chunk_bytes(0)
-    row = work.chunk_bytes(1) - base
-    return _even_rows(work, (work.limit() - held - base) // row, row)
+    if problem.kept_bytes() + held <= problem.limit() and not problem.prefers_chunks():
+        return max(problem.N, 1)
+    base = problem.chunk_bytes(0)
+    row = problem.chunk_bytes(1) - base
+    return _even_rows(problem, (problem.limit() - held - base) // row, row)
 
 
-@functools.lru_cache(maxsize=256)
-def sweep_blocks(work: Work) -> Blocks:
+def sweep_blocks(problem: HeadProblem) -> Blocks:
     """The blocks in which a backward pass makes the gradient of the logits."""
-    limit = work.limit()
-    fitting = [blocks for blocks in _every_blocking(work) if _bytes(work, blocks) <= limit]
+    limit = problem.limit()
+    fitting = [blocks for blocks in _every_blocking(problem) if _bytes(problem, blocks) <= limit]
     if not fitting:
-        raise _too_small(work)
-    return min(fitting, key=lambda blocks: _modelled_time(work, blocks))
+        raise _too_small(problem)
+    return min(fitting, key=lambda blocks: _modelled_time(problem, blocks))
 
 
-def _every_blocking(work: Work) -> list[Blocks]:
+def _every_blocking(problem: HeadProblem) -> list[Blocks]:
     return [
         Blocks(rows, columns, together)
         for together in (True, False)
-        for rows in _cuts(work.N, 128) + [rows for rows in (32, 8, 1) if rows < work.N]
-        for columns in _cuts(work.V, ROW_ALIGNMENT)
+        for rows in _cuts(problem.N, 128) + [rows for rows in (32, 8, 1) if rows < problem.N]
+        for columns in _cuts(problem.V, ROW_ALIGNMENT)
     ]
 
 
@@ -254,53 +252,58 @@ def _cuts(size: int, step: int) -> list[int]:
     return sorted(lengths, reverse=True) or [1]
 
 
-def _bytes(work: Work, blocks: Blocks) -> int:
-    slices = blocks.together and blocks.columns < work.V
-    return work.sweep_bytes(blocks.rows, blocks.columns, slices, blocks.rows < work.N)
+def _bytes(problem: HeadProblem, blocks: Blocks) -> int:
+    slices = blocks.together and blocks.columns < problem.V
+    return problem.sweep_bytes(blocks.rows, blocks.columns, slices, blocks.rows < problem.N)
 
 
-def _modelled_time(work: Work, blocks: Blocks) -> float:
-    N, D, V = max(work.N, 1), max(work.D, 1), max(work.V, 1)
+def _modelled_time(problem: HeadProblem, blocks: Blocks) -> float:
+    N, D, V = max(problem.N, 1), max(problem.D, 1), max(problem.V, 1)
     chunks, slices = -(-N // blocks.rows), -(-V // blocks.columns)
     # Each further chunk adds to dW again. Each further slice adds to dX and scales X again.
-    sums = work.efficient_rows * ((chunks - 1) / N + 1.5 * (slices - 1) / V)
+    sums = problem.efficient_rows * ((chunks - 1) / N + 1.5 * (slices - 1) / V)
     # A block's launches take as long as this many multiplications.
-    launches = chunks * slices * (3e10 if work.on_gpu else 1e7) / (N * D * V)
-    oversize = work.device.type == "cpu" and blocks.rows * blocks.columns * 4 > CPU_BLOCK
+    launches = chunks * slices * (3e10 if problem.on_gpu else 1e7) / (N * D * V)
+    oversize = problem.device.type == "cpu" and blocks.rows * blocks.columns * 4 > CPU_BLOCK
     return (1 if blocks.together else 2) * (1 + launches) + sums + 0.25 * oversize
 
 
-@functools.lru_cache(maxsize=256)
-def least_budget(work: Work) -> int:
+def least_budget(problem: HeadProblem) -> int:
     """For forward and, if a gradient is wanted, for backward."""
-    sweeps = [_bytes(work, blocks) for blocks in _every_blocking(work)] if any(work.wanted) else [0]
-    return max(work.fixed_bytes() + work.forward_row(), min(sweeps))
+    sweeps = (
+        [_bytes(problem, blocks) for blocks in _every_blocking(problem)]
+        if any(problem.wanted)
+        else [0]
+    )
+    return max(problem.fixed_bytes() + problem.forward_row(), min(sweeps))
 
 
-def _usable_budget(work: Work) -> int:
+def _usable_budget(problem: HeadProblem) -> int:
     """The least budget may take one token at a time. This one is at most a little slower than any.
 
     It is in whole MiB, and holds the larger pieces that a GPU widens when it is given more.
     """
-    needed = work.fixed_bytes() + min(work.N, USABLE_ROWS) * work.forward_row()
-    if any(work.wanted):
+    needed = problem.fixed_bytes() + min(problem.N, USABLE_ROWS) * problem.forward_row()
+    if any(problem.wanted):
         # Three matmuls are the same in every blocking.
-        times = {blocks: 3 + _modelled_time(work, blocks) for blocks in _every_blocking(work)}
+        times = {blocks: 3 + _modelled_time(problem, blocks) for blocks in _every_blocking(problem)}
         slowest = USABLE_SLOWDOWN * min(times.values())
-        needed = max(needed, min(_bytes(work, b) for b, time in times.items() if time <= slowest))
-    needed = aligned(max(needed, least_budget(work)), MIB)
-    return needed if needed == work.budget else _usable_budget(work._replace(budget=needed))
+        needed = max(
+            needed, min(_bytes(problem, b) for b, time in times.items() if time <= slowest)
+        )
+    needed = aligned(max(needed, least_budget(problem)), MIB)
+    return needed if needed == problem.budget else _usable_budget(problem._replace(budget=needed))
 
 
-def check_budget(work: Work, *later: Work) -> None:
+def check_budget(problem: HeadProblem, *later: HeadProblem) -> None:
     """Refuse now a budget that is too small for this pass or a later one."""
-    if work.limit() < max(map(least_budget, (work, *later))):
-        raise _too_small(work, *later)
+    if problem.limit() < max(map(least_budget, (problem, *later))):
+        raise _too_small(problem, *later)
 
 
-def _too_small(work: Work, *later: Work) -> ValueError:
-    needed = max(map(_usable_budget, (work, *later)))
+def _too_small(problem: HeadProblem, *later: HeadProblem) -> ValueError:
+    needed = max(map(_usable_budget, (problem, *later)))
     return ValueError(
-        f"memory_budget is {work.limit():,} bytes, and needs at least {needed:,} to run at a "
-        f"usable speed on {work.N:,} tokens, {work.D:,} features and {work.V:,} classes"
+        f"memory_budget is {problem.limit():,} bytes, and needs at least {needed:,} to run at a "
+        f"usable speed on {problem.N:,} tokens, {problem.D:,} features and {problem.V:,} classes"
     )

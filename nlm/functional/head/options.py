@@ -6,6 +6,7 @@ So a new field goes last and has a default, and none is renamed.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -24,11 +25,6 @@ class Inputs(NamedTuple):
     top_ks: Tensor | None = None
     top_ps: Tensor | None = None
     min_ps: Tensor | None = None
-
-    def for_backward(self) -> "Inputs":
-        """Ids and weights are not read again, so the caller may change them after forward."""
-        teacher = (self.teacher_x, self.teacher_weight, self.teacher_bias)
-        return Inputs(self.x, self.weight, self.bias, *teacher, uniform=self.uniform)
 
 
 class Options(NamedTuple):
@@ -60,10 +56,6 @@ class Options(NamedTuple):
     batch_invariant: bool = False  # a token's results do not depend on the rest of the batch
     sampled_backward: float | None = None  # below 1
 
-    @property
-    def wanted(self) -> "Wanted":
-        return Wanted(self.needs_dx, self.needs_dw, self.needs_db)
-
 
 class Wanted(NamedTuple):
     """Which gradients are."""
@@ -71,3 +63,17 @@ class Wanted(NamedTuple):
     x: bool
     weight: bool
     bias: bool
+
+
+class Shapes(NamedTuple):
+    """What a route has to know of the `Inputs`."""
+
+    N: int
+    D: int
+    V: int
+    dtype: torch.dtype
+    device: torch.device
+    bias_itemsize: int = 0
+    teacher: tuple[torch.dtype, int] | None = None  # its dtype and D
+    top_ks: bool = False  # whether each token has its own top-k
+    filters: bool = False  # or its own top-p or min-p

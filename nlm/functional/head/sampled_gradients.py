@@ -13,7 +13,7 @@ so only what is left after a rank-one estimate is sampled.
 import torch
 from torch import Tensor
 
-from nlm.common.gemm import acc_dtype, gemm, spans
+from nlm.common.gemm import acc_dtype, add_rows, gemm, spans
 from nlm.functional.head.gradients import multiply
 from nlm.functional.head.head_op import HeadOp
 from nlm.kernels.head.operands import Marginals, Rows
@@ -39,45 +39,32 @@ def _mean(weights: Tensor, matrix: Tensor, budget: int | None) -> Tensor:
     return mean.nan_to_num_(0, 0, 0)
 
 
-def _add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
-    """Rows that repeat are added in a fixed order, which each device has another op for."""
-    if total.is_cpu:
-        total.index_add_(0, rows, values)
-    else:
-        total.index_put_((rows,), values, accumulate=True)
-
-
 class SampledSlice:
     """In place of `gradients.ExactSlice`. Each chunk of tokens draws its own columns."""
 
     def __init__(
-        self,
-        labels: Tensor,
-        op: HeadOp,
-        columns: slice,
-        dw: Tensor | None,
-        db: Tensor | None,
-        once: bool,
+        self, op: HeadOp, columns: slice, dw: Tensor | None, db: Tensor | None, once: bool
     ) -> None:
         assert op.inputs.uniform is not None
-        self.op, self.labels, self.first, self.dw, self.db = op, labels, columns.start, dw, db
+        self.op, self.first, self.dw, self.db = op, columns.start, dw, db
+        problem = op.route.problem
         self.weight, self.uniform = op.head.weight[columns], op.inputs.uniform[columns]
         self.total = dw
-        if dw is not None and dw.dtype != acc_dtype(dw.dtype) and not (once and op.work.kernels):
+        if dw is not None and dw.dtype != acc_dtype(dw.dtype) and not (once and problem.kernels):
             self.total = op.empty(*dw.shape)
-        self.K = op.work.sampled_columns(len(self.weight))
-        self.room = op.empty(min(self.K, op.work.sampled_piece), op.work.D)  # for rows of W or dW
+        self.K = problem.sampled_columns(len(self.weight))
+        self.room = op.empty(min(self.K, problem.sampled_piece), problem.D)  # for rows of W or dW
         self.chunks, self.later_db = 0, op.empty(len(self.weight)).zero_()
 
     def add(self, g: Tensor, r: Tensor, rows: Rows, dx: Tensor | None, begun: bool) -> Tensor:
-        V, r, launch = len(self.weight), r.contiguous(), self.op.launch
-        target, counted = self.labels[rows] - self.first, r != 0
+        V, r, backend = len(self.weight), r.contiguous(), self.op.backend
+        target, counted = self.op.labels[rows] - self.first, r != 0
         own = target.clamp(0, V - 1)
         t = (g.gather(1, own[:, None])[:, 0] * r).where(counted & (own == target), 0)
-        q = launch.marginals(g, r, target, V)
+        q = backend.marginals(g, r, target, V)
         norms = q.column_squares.sqrt_().nan_to_num_(1, 1).clamp_(min=torch.finfo(r.dtype).tiny)
         db = q.column_sums.clone()
-        _add_rows(db, own, t)
+        add_rows(db, own, t)
         x = self.op.head.x[rows].where(counted[:, None], 0)
         if self.chunks == 0:
             self._begin(q, norms, x, db, wants_dx=dx is not None)
@@ -93,9 +80,9 @@ class SampledSlice:
             dx.add_(exact) if begun else dx.copy_(exact)
             del exact
         columns, weights = draw(norms, (self.uniform + self.chunks * GOLDEN % 1) % 1, self.K)
-        for piece in spans(len(columns), self.op.work.sampled_piece):
+        for piece in spans(len(columns), len(self.room)):
             ids = columns[piece]
-            p = launch.gather_columns(g, r, target, ids, weights[piece])
+            p = backend.gather_columns(g, r, target, ids, weights[piece])
             room = self.room[: len(ids)]
             if dx is not None:
                 multiply(self.op, p, self._centred_weight(ids, room, g.dtype), dx, accumulate=True)
@@ -131,9 +118,9 @@ class SampledSlice:
     def _add_targets(self, own: Tensor, values: Tensor) -> None:
         assert self.total is not None
         if self.total.dtype == values.dtype:
-            return _add_rows(self.total, own, values)
+            return add_rows(self.total, own, values)
         slot, sums = torch.searchsorted(own.sort().values, own), torch.zeros_like(values)
-        _add_rows(sums, slot, values)
+        add_rows(sums, slot, values)
         self._add_distinct(own, sums[slot])
 
     def finish(self) -> None:

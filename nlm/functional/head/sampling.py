@@ -7,23 +7,13 @@ import torch
 from torch import Tensor
 
 from nlm.common.gemm import acc_dtype
-from nlm.functional.checks import (
-    ArgumentError,
-    check_tensor,
-    check_values,
-)
+from nlm.functional.checks import ArgumentError, check_tensor, check_values, is_dtensor
 from nlm.functional.head import arguments, driver, sharded_decoding
-from nlm.functional.head.memory import Needs
-from nlm.functional.head.options import Inputs, Options
+from nlm.functional.head.memory import WorkspaceSizes
+from nlm.functional.head.options import Inputs, Options, Shapes
 from nlm.functional.head.shards import Local, localise
-from nlm.functional.head.topk import DecodingOp, count_of_classes
-from nlm.functional.replay import replayed
-from nlm.kernels.head.operands import (
-    Filters,
-    Randomness,
-    Rows,
-    aligned,
-)
+from nlm.functional.head.topk import DecodingOp, count_of_classes, decoding_workspace
+from nlm.kernels.head.operands import Filters, Randomness, Rows, aligned
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers.
 GOLDEN, MIX_1, MIX_2 = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
@@ -62,24 +52,10 @@ def linear_sample(
     >>> linear_sample(torch.ones(1), torch.tensor([[0.0], [2.0], [1.0]]), top_p=0.5)
     Sample(tokens=tensor(1), logprobs=tensor(-0.4076))
     """
-    head = (input, linear_weight, linear_bias)
-    choice = (temperature, top_k, top_p, min_p)
-    return _sample(head, choice, generator, seed, softcap, memory_budget)
-
-
-@replayed
-def _sample(
-    head: tuple,
-    choice: tuple,
-    generator: torch.Generator | None,
-    seed: Tensor | None,
-    softcap: float | None,
-    memory_budget: int | str | None,
-) -> Sample:
-    temperature, top_k, top_p, min_p = choice
-    shard, (input, linear_weight, linear_bias) = localise(*head)
+    shard = None
+    if is_dtensor(linear_weight):
+        shard, input, linear_weight, linear_bias = localise(input, linear_weight, linear_bias)
     x, weight, bias = arguments.operands("linear_sample", input, linear_weight, linear_bias)
-    x, weight, bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
     V, shape = shard.V if shard else weight.shape[0], input.shape[:-1]
     if V == 0:
         raise ArgumentError(
@@ -108,22 +84,24 @@ def _sample(
             raise ArgumentError("generator is given, and must be None with a seed for each token")
         arguments.check_generator(generator, x)
 
-    options = arguments.options_for("sample", one_temperature or 1.0, softcap, memory_budget)
-    inputs = Inputs(x, weight, bias, uniform=_uniform(x, greedy, generator, seeds))
-    if not greedy:
-        options = options._replace(
-            top_k=None if one_k == V else one_k, top_p=None if one_p == 1 else one_p,
-            min_p=one_min_p or None, batch_invariant=seeds is not None,
-        )  # fmt: skip
-        inputs = inputs._replace(
-            temperatures=temperatures, top_ks=top_ks, top_ps=top_ps, min_ps=min_ps
-        )
+    options = arguments.options_for(
+        "sample", one_temperature or 1.0, softcap, memory_budget,
+        top_k=None if greedy or one_k == V else one_k,
+        top_p=None if greedy or one_p == 1 else one_p, min_p=None if greedy else one_min_p or None,
+        batch_invariant=not greedy and seeds is not None,
+    )  # fmt: skip
+    inputs = Inputs(
+        x.detach(), weight.detach(), None if bias is None else bias.detach(),
+        uniform=_uniform(x, greedy, generator, seeds), temperatures=temperatures,
+        top_ks=None if greedy else top_ks, top_ps=None if greedy else top_ps,
+        min_ps=None if greedy else min_ps,
+    )  # fmt: skip
     if shard is None:
         results = driver.run(inputs, options)
     else:
         local = Local(shard, inputs, options)
         results = sharded_decoding.sample(local, _randomness(inputs), _filters(inputs, options, V))
-    return Sample(*(values.view(shape) for values in results))
+    return Sample(*(results if len(shape) == 1 else [values.view(shape) for values in results]))
 
 
 def _mixed(z: Tensor) -> Tensor:
@@ -176,31 +154,33 @@ def _filters(inputs: Inputs, options: Options, V: int) -> Filters:
 class SampleOp(DecodingOp, name="sample"):
     """A pure function of `inputs.uniform`, so PyTorch's generators serve seeds and CUDA graphs."""
 
-    def needs(self) -> Needs:
-        inputs, options = self.inputs, self.options
-        given = (inputs.top_ks, inputs.top_ps, inputs.min_ps)
+    @classmethod
+    def workspace(cls, shapes: Shapes, options: Options) -> WorkspaceSizes:
         numbers = (options.top_k, options.top_p, options.min_p)
-        self.filtered = any(each is not None for each in (*given, *numbers))
-        sorts = inputs.top_ks is not None or not (options.kernels or options.top_k)
-        return self.needs_for(options.top_k or 0, copies=self.filtered * (12 if sorts else 1))
+        filtered = shapes.top_ks or shapes.filters or any(each is not None for each in numbers)
+        sorts = shapes.top_ks or not (options.kernels or options.top_k)
+        copies = filtered * (12 if sorts else 1)
+        return decoding_workspace(shapes, options, options.top_k or 0, copies)
 
     def prepare(self) -> None:
         super().prepare()
         self.randomness = _randomness(self.inputs)
-        self.filters = _filters(self.inputs, self.options, self.work.V)
+        self.filters = _filters(self.inputs, self.options, self.V)
 
     def forward(self, rows: Rows, store: list[Tensor]) -> None:
         head, randomness = self.head.tokens(rows), self.randomness.tokens(rows)
-        padded = self.empty(len(head.x), aligned(self.work.V)) if self.filtered else None
-        stats = self.launch.lse_forward(head, randomness, padded)
+        padded = (
+            self.empty(len(head.x), aligned(self.V)) if self.route.problem.sizes.unstored else None
+        )
+        stats = self.backend.lse_forward(head, randomness, padded)
         if padded is not None:
-            logits, filters, ids = padded[:, : self.work.V], self.filters.tokens(rows), None
+            logits, filters, ids = padded[:, : self.V], self.filters.tokens(rows), None
             if isinstance(filters.top_k, Tensor):  # to learn the largest would mean waiting
                 ids = logits.argsort(dim=1, descending=True, stable=True)
             elif filters.top_k:
-                _, ids = self.launch.topk(logits, stats, filters.top_k)
-            self.launch.rejection_sample(logits, stats, randomness, ids, filters)
+                _, ids = self.backend.topk(logits, stats, filters.top_k)
+            self.backend.rejection_sample(logits, stats, randomness, ids, filters)
         self.chunks.append((stats.tokens, stats.logprobs))
 
     def empty_results(self) -> list[Tensor]:
-        return [self.empty(self.work.N, dtype=torch.int64), self.empty(self.work.N)]
+        return [self.empty(self.N, dtype=torch.int64), self.empty(self.N)]

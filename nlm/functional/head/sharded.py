@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nlm.functional.checks import check_values
+from nlm.functional.head.arguments import labels_of
 from nlm.functional.head.loss_terms import Reduction
 from nlm.functional.head.shards import Local, log_shares
-from nlm.functional.head.tokens import labels_of
 
 
 class _Joined(NamedTuple):

@@ -8,10 +8,12 @@ from nlm import torch_private
 from nlm.common.gemm import acc_dtype, spans
 from nlm.functional.backends import takes_kernels
 from nlm.functional.head import memory
-from nlm.functional.head.arguments import launchers
-from nlm.functional.head.head_op import OPS
-from nlm.functional.head.memory import Needs
+from nlm.functional.head.backend import Backend
+from nlm.functional.head.head_op import OPS, shapes_of
+from nlm.functional.head.memory import WorkspaceSizes
+from nlm.functional.head.route import outline
 from nlm.functional.head.shards import Local, Shard, log_shares
+from nlm.functional.wiring import op_scope
 from nlm.kernels.head.operands import MAX_LOGIT_SCALE, Filters, Head, Randomness, aligned
 
 PROBES = 16  # thresholds that one exchange tries
@@ -24,11 +26,9 @@ def topk(head: Local) -> list[Tensor]:
     width = max(min(k, shard.largest), 1)
     head, absent = head.nonempty()
     logprobs, ids = head.run("topk", k=min(width, len(head.inputs.weight)))
-    log_pumexp = head.logit(ids[:, 0]) - logprobs[:, 0] + absent
+    logsumexp = head.logit(ids[:, 0]) - logprobs[:, 0] + absent
     short = (0, width - ids.shape[1])
-    found = shard.gather(
-        torch.cat([pad(logprobs, short, value=-torch.inf), log_pumexp[:, None]], 1)
-    )
+    found = shard.gather(torch.cat([pad(logprobs, short, value=-torch.inf), logsumexp[:, None]], 1))
     every_id = shard.gather(pad(ids + shard.vocab_range.start, short)).transpose(0, 1).flatten(1)
     merged = found[..., :-1] + log_shares(found[..., -1])[..., None]
     # Padding comes after every real class, so a stable sort never prefers it to a banned one.
@@ -78,12 +78,12 @@ def _draw(mass: Tensor, uniform: Tensor) -> Tensor:
 
 
 def _sample_rows(
-    shard: Shard, head: Head, kernels: bool, randomness: Randomness, filters: Filters
+    shard: Shard, head: Head, backend: Backend, randomness: Randomness, filters: Filters
 ) -> tuple[Tensor, Tensor]:
     N, V = len(head.x), len(head.weight)
     padded = head.x.new_empty((N, aligned(max(V, 1))), dtype=acc_dtype(head.x.dtype))
     if V:
-        launchers(kernels).lse_forward(head, None, padded)
+        backend.lse_forward(head, None, padded)
     logits = padded[:, :V] if V else padded[:, :1].fill_(-torch.inf)
     logit_scale = logits.new_full((N,), head.logit_scale)
     if randomness.temperature is not None:
@@ -108,14 +108,15 @@ def sample(local: Local, randomness: Randomness, filters: Filters) -> list[Tenso
     """Each rank draws from its own classes, and a shard is then drawn by its mass."""
     shard, x, chunks = local.shard, local.inputs.x, []
     options = local.options._replace(kernels=takes_kernels(x, x.dtype))
-    op = OPS[options.op](local.inputs, options)
+    kind = OPS[options.op]
+    op = kind(local.inputs, options, outline(kind, shapes_of(local.inputs), options, traced=False))
     head = op.head._replace(exact_top=None)
     # Every rank takes the chunks of the largest shard, so that their collectives pair up.
-    needs = Needs(partials=5, tiles=5, unstored=COPIES)
-    work = op.work._replace(V=shard.largest, needs=needs)
-    with torch.autocast(x.device.type, enabled=False):
-        for rows in spans(len(x), memory.forward_rows(work)):
+    sizes = WorkspaceSizes(partials=5, tiles=5, unstored=COPIES)
+    problem = op.route.problem._replace(V=shard.largest, sizes=sizes)
+    with op_scope("sample_forward", x):
+        for rows in spans(len(x), memory.forward_rows(problem)):
             own = (randomness.tokens(rows), filters.tokens(rows))
-            chunks.append(_sample_rows(shard, head.tokens(rows), options.kernels, *own))
+            chunks.append(_sample_rows(shard, head.tokens(rows), op.backend, *own))
     empty = (x.new_empty(0, dtype=torch.int64), x.new_empty(0, dtype=acc_dtype(x.dtype)))
     return [torch.cat(parts) for parts in zip(empty, *chunks, strict=True)]

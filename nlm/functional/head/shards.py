@@ -9,13 +9,9 @@ import torch
 from torch import Tensor
 
 from nlm.common.gemm import acc_dtype
-from nlm.functional.checks import ArgumentError, check_shape, check_tensor
+from nlm.functional.checks import ArgumentError, check_shape, check_tensor, is_dtensor
 from nlm.functional.head import driver
 from nlm.functional.head.options import Inputs, Options
-
-
-def _is_distributed(value: object) -> bool:
-    return type(value).__name__ == "DTensor"
 
 
 class Shard(NamedTuple):
@@ -46,18 +42,14 @@ class Shard(NamedTuple):
         return whole.to_local(grad_placements=[tensor.Partial()])
 
 
-def localise(
-    input: Tensor, weight: Tensor, bias: Tensor | None, *ids: Tensor
-) -> tuple[Shard | None, tuple[Any, ...]]:
-    """The shard, if the weight has any, and the same arguments as plain tensors."""
-    if not _is_distributed(weight):
-        return None, (input, weight, bias, *ids)
+def localise(input: Tensor, weight: Any, bias: Any, *ids: Tensor) -> tuple[Any, ...]:
+    """The `Shard` of a DTensor weight, and then the same arguments as plain tensors."""
     from torch.distributed import tensor
 
-    mesh = weight.device_mesh  # type: ignore[attr-defined]
+    mesh = weight.device_mesh
 
     def local(name: str, value: Any, placement: Any) -> Any:
-        if not _is_distributed(value):
+        if not is_dtensor(value):
             return check_tensor(name, value)
         if value.device_mesh != mesh or tuple(value.placements) != (placement,):
             raise ArgumentError(
@@ -68,14 +60,14 @@ def localise(
 
     shard, rows = Shard(mesh, weight.shape[0]), local("linear_weight", weight, tensor.Shard(0))
     if bias is not None:
-        whole = bias if _is_distributed(bias) else check_tensor("linear_bias", bias)
+        whole = bias if is_dtensor(bias) else check_tensor("linear_bias", bias)
         check_shape("linear_bias", whole, (shard.V,), "linear_weight")
-        if _is_distributed(bias) and not bias.placements[0].is_replicate():  # type: ignore[attr-defined]
+        if is_dtensor(bias) and not bias.placements[0].is_replicate():
             bias = local("linear_bias", bias, tensor.Shard(0))
         else:
             bias = shard.shared(local("linear_bias", bias, tensor.Replicate()))[shard.vocab_range]
     x = shard.shared(local("input", input, tensor.Replicate()))
-    return shard, (x, rows, bias, *(local("the ids", each, tensor.Replicate()) for each in ids))
+    return shard, x, rows, bias, *(local("the ids", each, tensor.Replicate()) for each in ids)
 
 
 class Local(NamedTuple):

@@ -4,14 +4,12 @@ import torch
 from torch import Tensor
 
 from nlm.common.gemm import gemm, spans
-from nlm.functional.head import arguments, driver, memory
+from nlm.functional.head import arguments, driver
 from nlm.functional.head.head_op import BlockGradient, HeadOp
-from nlm.functional.head.memory import Needs
-from nlm.functional.head.options import Inputs
-from nlm.kernels.head.operands import (
-    Rows,
-    StoredLogits,
-)
+from nlm.functional.head.memory import WorkspaceSizes
+from nlm.functional.head.options import Inputs, Options, Shapes
+from nlm.functional.head.route import Plan
+from nlm.kernels.head.operands import Rows, StoredLogits
 
 
 def linear_softmax(
@@ -71,34 +69,36 @@ def _apply(
 
 
 class Softmax(HeadOp, name="softmax"):
+    plans = (Plan.RECOMPUTE,)  # from the output, so with no further GEMM
     saved_result = 0
 
     def exact_top(self) -> int | None:
-        return None if any(self.options.wanted) else 0  # the output is rounded to 16 bits
+        return None if any(self.wanted) else 0  # the output is rounded to 16 bits
 
-    def needs(self) -> Needs:
+    @classmethod
+    def workspace(cls, shapes: Shapes, options: Options) -> WorkspaceSizes:
         # X Wᵀ under a cap, and in the fallback the cap's slope and a float32 copy.
-        capped, kernels = self.head.softcap is not None, self.options.kernels
-        spares = capped if kernels else 2 * capped + (self.head.x.itemsize == 2)
-        return Needs(spares=spares, unstored=2 * (not kernels))
+        capped, kernels = options.softcap is not None, options.kernels
+        spares = capped if kernels else 2 * capped + (shapes.dtype.itemsize == 2)
+        return WorkspaceSizes(spares=spares, unstored=2 * (not kernels))
 
     def empty_results(self) -> list[Tensor]:
-        return [self.empty(self.work.N, self.work.V, dtype=self.work.dtype)]
+        return [self.empty(self.N, self.V, dtype=self.head.x.dtype)]
 
     def prepare(self) -> None:
         [self.output] = self.empty_results()
 
     def forward(self, rows: Rows, store: list[Tensor]) -> None:
-        self.launch.softmax(self.head.tokens(rows), self.output[rows], self.options.log)
+        self.backend.softmax(self.head.tokens(rows), self.output[rows], self.options.log)
 
     def results(self) -> list[Tensor]:
         return [self.output]
 
     def dlogits(self, state: list[Tensor], upstream: list[Tensor]) -> BlockGradient:
         [output], [d_output], log = state, upstream, self.options.log
-        totals = self.empty(self.work.N)
-        for span in spans(self.work.N, memory.forward_rows(self.work)):
-            totals[span] = self.launch.upstream_totals(output[span], d_output[span], log)
+        totals = self.empty(self.N)
+        for span in spans(self.N, self.route.rows):
+            totals[span] = self.backend.upstream_totals(output[span], d_output[span], log)
         ones = torch.ones_like(totals)
 
         def fill(rows: Rows, columns: slice, stored: StoredLogits | None, out: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class Softmax(HeadOp, name="softmax"):
             if head.softcap is not None:  # the rounded output says too little about the cap's slope
                 pre_cap = self.empty(*y.shape)
                 gemm(head.x, head.weight.T, pre_cap, budget=head.budget)
-            self.launch.softmax_gradient(head, y, dy, totals[rows], pre_cap, out, log)
+            self.backend.softmax_gradient(head, y, dy, totals[rows], pre_cap, out, log)
             return ones[rows]
 
         return fill

@@ -6,9 +6,18 @@ import torch
 from torch import Tensor
 
 from nlm.functional.head.head_op import BlockGradient, HeadOp
-from nlm.functional.head.memory import Needs, is_gpu
-from nlm.kernels.head import operands
-from nlm.kernels.head.operands import ROW_ALIGNMENT, DLogits, Epilogue, Head, Rows, StoredLogits
+from nlm.functional.head.memory import WorkspaceSizes, is_gpu
+from nlm.functional.head.options import Options, Shapes
+from nlm.kernels.head.operands import (
+    ALL,
+    ROW_ALIGNMENT,
+    DLogits,
+    Epilogue,
+    Head,
+    Rows,
+    StoredLogits,
+    select,
+)
 
 
 class TokenStats(NamedTuple):
@@ -28,55 +37,50 @@ class TokenStats(NamedTuple):
         return self.shift * head.logit_scale + self.log_total
 
 
+def rounds_tiles(shapes: Shapes, options: Options) -> bool:
+    """On a GPU the fallback makes float32 tiles, and rounds them into a 16-bit block."""
+    return shapes.dtype.itemsize == 2 and is_gpu(shapes.device) and not options.kernels
+
+
+def target_workspace(
+    shapes: Shapes, options: Options, ids: int, logits: bool, statistics: bool
+) -> WorkspaceSizes:
+    """With that many ids for each token, and that `Epilogue`."""
+    capped, smoothing = options.softcap is not None, options.label_smoothing > 0
+    return WorkspaceSizes(
+        per_token=40 + 24 * ids,
+        partials=2 + 3 * statistics + smoothing + 2 * logits,
+        tiles=capped + statistics + logits + rounds_tiles(shapes, options),
+        per_row=2 * (shapes.V // ROW_ALIGNMENT + 1) if logits and not options.kernels else 0,
+        # The fallback's stored exponentials are one tile, and so are its temporaries for them.
+        spares=0 if options.kernels or logits else capped + statistics,
+        fixed=2 * shapes.V if smoothing else 0,
+        stores_logits=logits,
+    )
+
+
 class TargetOp(HeadOp):
     epilogue: Epilogue
-    labels: Tensor  # (N,), each token's target, or -1. `prepare` sets it.
     _stats: TokenStats | None = None
 
-    @property
-    def rounds_tiles(self) -> bool:
-        """On a GPU the fallback makes float32 tiles, and rounds them into a 16-bit block."""
-        x = self.head.x
-        return x.itemsize == 2 and is_gpu(x.device) and not self.options.kernels
-
-    def needs_for(self, ids: int, smoothing: bool) -> Needs:
-        """With that many ids for each token."""
-        V, capped = self.head.weight.shape[0], self.head.softcap is not None
-        logits, statistics, _ = self.epilogue
-        kernels = self.options.kernels
-        return Needs(
-            per_token=40 + 24 * ids,
-            partials=2 + 3 * statistics + smoothing + 2 * logits,
-            tiles=capped + statistics + logits + self.rounds_tiles,
-            per_row=2 * (V // ROW_ALIGNMENT + 1) if logits and not kernels else 0,
-            # The fallback's stored exponentials are one tile, and so are its temporaries for them.
-            spares=0 if kernels or logits else capped + statistics,
-            fixed=2 * V if smoothing else 0,
-            cublas_classes=operands.CUBLAS_CLASSES if self.head.route == operands.CUBLAS else 0,
-            stores_logits=logits,
-        )
-
-    def forward(self, rows: Rows, store: list[Tensor]) -> None:
-        self.chunk_stats(rows, store)
-
-    def chunk_stats(self, rows: Rows, store: list[Tensor]) -> TokenStats:
-        """One matmul over these tokens and every class."""
-        head, target, epilogue = self.head.tokens(rows), self.labels[rows], self.epilogue
+    def forward(self, rows: Rows, store: list[Tensor]) -> TokenStats:
+        """One GEMM over these tokens and every class."""
+        head, target, epilogue = self.head.tokens(rows), select(self.labels, rows), self.epilogue
         stored = store[0] if store else None
-        target_logit = self.launch.target_logits(head, target[:, None])[:, 0]
-        partials = self.launch.exponentials(head, target, target_logit, stored, epilogue)
+        target_logit = self.backend.target_logits(head, target.unsqueeze(1)).squeeze(1)
+        partials = self.backend.exponentials(head, target, target_logit, stored, epilogue)
         exponentials = None if epilogue.store_logits else stored
-        totals = self.launch.combine(head, partials, target, target_logit, exponentials)
+        totals = self.backend.combine(head, partials, target, target_logit, exponentials)
         if store and epilogue.store_logits:  # so that backward need not know this matmul's tile
             shifts = partials.shifts.repeat_interleave(partials.width // ROW_ALIGNMENT, 1)
             bases = StoredLogits(*store).bases
             bases.copy_(shifts[:, : bases.shape[1]])
         more = [None if partials.weighted is None else partials.weighted.sum(1), None, None]
         if epilogue.statistics:
-            more[1:] = self.launch.statistics(head, partials, target, target_logit)
+            more[1:] = self.backend.statistics(head, partials, target, target_logit)
         chunk = TokenStats._make([*totals, target_logit, *more])
 
-        if isinstance(rows, slice) and len(target) == self.work.N:
+        if rows is ALL:
             self._stats = chunk
         else:
             for whole, part in zip(self.stats, chunk, strict=True):
@@ -88,7 +92,7 @@ class TargetOp(HeadOp):
     def stats(self) -> TokenStats:
         """Of the whole batch. A token that was left out has zeros."""
         if self._stats is None:
-            N, statistics = self.work.N, self.epilogue.statistics
+            N, statistics = self.N, self.epilogue.statistics
             *totals, weighted, entropy = self.empty(8, N).zero_()
             more = [None if self.epilogue.smoothing_weight is None else weighted, None, None]
             if statistics:
@@ -102,10 +106,10 @@ class TargetOp(HeadOp):
         def fill(rows: Rows, columns: slice, stored: StoredLogits | None, out: Tensor) -> Tensor:
             head, own = self.head.vocab_slice(columns), dlogits.tokens(rows)
             if stored is None:
-                self.launch.dlogits_recompute(head.tokens(rows), own, out)
+                self.backend.dlogits_recompute(head.tokens(rows), own, out)
             else:
-                self.launch.dlogits_from_stored(head, stored, own, out)
-            self.launch.scatter_ids(head, own.ids, own.values, out)
+                self.backend.dlogits_from_stored(head, stored, own, out)
+            self.backend.scatter_ids(head, own.ids, own.values, out)
             return own.active
 
         return fill

@@ -7,18 +7,15 @@ from torch import Tensor
 
 from nlm.fallback.head.decoding import FEW_TOKENS
 from nlm.fallback.head.logits import TILE
-from nlm.functional.checks import (
-    ArgumentError,
-)
-from nlm.functional.head import arguments, driver, sharded_decoding
-from nlm.functional.head.head_op import OPS, HeadOp
-from nlm.functional.head.memory import Needs
-from nlm.functional.head.options import Inputs, Options
+from nlm.functional.checks import ArgumentError, is_dtensor
+from nlm.functional.head import arguments, driver, memory, plans, sharded_decoding
+from nlm.functional.head.head_op import Backward, HeadOp
+from nlm.functional.head.logprobs import LogProbsOp
+from nlm.functional.head.memory import HeadProblem, WorkspaceSizes
+from nlm.functional.head.options import Inputs, Options, Shapes, Wanted
+from nlm.functional.head.route import outline
 from nlm.functional.head.shards import Local, localise
-from nlm.kernels.head.operands import (
-    Rows,
-    aligned,
-)
+from nlm.kernels.head.operands import Rows, aligned
 
 
 class TopK(NamedTuple):
@@ -44,7 +41,9 @@ def linear_topk(
     >>> linear_topk(torch.ones(1), torch.tensor([[0.0], [2.0], [1.0]]), 2)
     TopK(logprobs=tensor([-0.4076, -1.4076]), indices=tensor([1, 2]))
     """
-    shard, (input, linear_weight, linear_bias) = localise(input, linear_weight, linear_bias)
+    shard = None
+    if is_dtensor(linear_weight):
+        shard, input, linear_weight, linear_bias = localise(input, linear_weight, linear_bias)
     x, weight, bias = arguments.operands("linear_topk", input, linear_weight, linear_bias)
     k = count_of_classes("k", k, 0, shard.V if shard else weight.shape[0])
     inputs = Inputs(x, weight, bias)
@@ -63,21 +62,21 @@ def count_of_classes(name: str, value: int, least: int, V: int) -> int:
     return value
 
 
+def decoding_workspace(shapes: Shapes, options: Options, k: int, copies: int) -> WorkspaceSizes:
+    """For k chosen classes a token, and that many `copies` of its logits."""
+    subtiles = 0 if options.kernels else 4 * min(FEW_TOKENS * TILE, shapes.N * shapes.V)
+    return WorkspaceSizes(per_row=24 * k, partials=5, tiles=5, unstored=copies, fixed=subtiles)
+
+
 class DecodingOp(HeadOp):
     @classmethod
     def count_results(cls, options: Options) -> int:
         return 2
 
     def exact_top(self) -> int | None:
-        if any(self.options.wanted) or self.inputs.top_ks is not None:
+        if any(self.wanted) or self.inputs.top_ks is not None:
             return None
         return max(self.options.k, self.options.top_k or 0, 16)
-
-    def needs_for(self, k: int, copies: int) -> Needs:
-        """For k chosen classes a token, and that many `copies` of its logits."""
-        N, V = self.head.x.shape[0], self.head.weight.shape[0]
-        subtiles = 0 if self.options.kernels else 4 * min(FEW_TOKENS * TILE, N * V)
-        return Needs(per_row=24 * k, partials=5, tiles=5, unstored=copies, fixed=subtiles)
 
     def prepare(self) -> None:
         self.chunks: list[tuple[Tensor, Tensor]] = []
@@ -91,21 +90,36 @@ class DecodingOp(HeadOp):
 class TopKOp(DecodingOp, name="topk"):
     saved_result = 1
 
-    def needs(self) -> Needs:
-        k = self.options.k
-        return self.needs_for(k, copies=1)._replace(per_token=16 + 3 * k)  # results, until joined
+    @classmethod
+    def workspace(cls, shapes: Shapes, options: Options) -> WorkspaceSizes:
+        sizes = decoding_workspace(shapes, options, options.k, copies=1)
+        return sizes._replace(per_token=16 + 3 * options.k)  # results, until they are joined
+
+    @classmethod
+    def check_budget(cls, problem: HeadProblem, shapes: Shapes, options: Options) -> None:
+        if options.budget is not None and any(problem.wanted):
+            later = outline(LogProbsOp, shapes, _as_logprobs(options), traced=False).problem
+            memory.check_budget(problem._replace(wanted=Wanted(False, False, False)), later)
 
     def forward(self, rows: Rows, store: list[Tensor]) -> None:
         if self.options.k:
-            head, V = self.head.tokens(rows), self.work.V
+            head, V = self.head.tokens(rows), self.V
             logits = self.empty(len(head.x), aligned(V))
-            stats = self.launch.lse_forward(head, None, logits)
-            self.chunks.append(self.launch.topk(logits[:, :V], stats, self.options.k))
+            stats = self.backend.lse_forward(head, None, logits)
+            self.chunks.append(self.backend.topk(logits[:, :V], stats, self.options.k))
 
     def empty_results(self) -> list[Tensor]:
-        shape = (self.work.N, self.options.k)
+        shape = (self.N, self.options.k)
         return [self.empty(*shape), self.empty(*shape, dtype=torch.int64)]
 
-    def differentiable_form(self, saved_result: Tensor | None) -> HeadOp:
-        options = self.options._replace(op="logprobs", batch_invariant=True)
-        return OPS[options.op](self.inputs._replace(ids=saved_result), options)
+    def backward(self, given: Backward) -> list[Tensor]:
+        """That of `linear_logprobs` at the chosen ids, after its forward."""
+        inputs = self.inputs._replace(ids=given.saved[-1])
+        op = plans.begin(inputs, _as_logprobs(self.options), traced=False)
+        passes, unused = plans.PASSES[op.route.plan], given.upstream[0].new_zeros(self.N)
+        saved = passes.forward(op, False)
+        return passes.backward(op, Backward([*given.upstream, unused, unused], saved, inplace=True))
+
+
+def _as_logprobs(options: Options) -> Options:
+    return options._replace(op="logprobs", batch_invariant=True)

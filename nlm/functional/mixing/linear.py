@@ -9,7 +9,7 @@ from nlm.functional.backends import takes_kernels
 from nlm.functional.checks import ArgumentError, check_shape, check_values, common_dtype
 from nlm.functional.head.arguments import check_ids, one_of
 from nlm.functional.mixing.linear_ops import on_kernels
-from nlm.functional.wiring import opaque
+from nlm.functional.wiring import custom_op
 from nlm.kernels.mixing.operands import ACTIVATIONS, projections
 
 
@@ -67,7 +67,7 @@ def window_linear(
     return run(embedding, windows, weight.to(dtype), bias, activation).view(*shape, H)
 
 
-@opaque(lambda ids, V: ids.new_empty(ids.shape).long())
+@custom_op(lambda ids, V: ids.new_empty(ids.shape).long())
 def checked_windows(ids: Tensor, V: int) -> Tensor:
     """A contiguous copy in int64."""
     ids = ids.new_empty(ids.shape).long().copy_(ids)

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nlm.common.gemm import acc_dtype, gemm
+from nlm.common.gemm import acc_dtype, add_rows, gemm
 from nlm.functional.recurrent.arguments import WAY_OUT
 from nlm.functional.wiring import (
+    custom_op,
+    empty_gradients,
     is_last_backward,
-    opaque,
+    needs_autograd,
     refuse_transforms,
     save_for_backward,
     saved_tensors,
     spread,
-    wants_gradient,
 )
 from nlm.kernels.mixing.operands import projections
 
@@ -30,7 +31,7 @@ def on_kernels(
     x: Tensor, ids: Tensor | None, weight: Tensor, bias: Tensor | None, activation: str
 ) -> Tensor:
     refuse_transforms(_name(ids), WAY_OUT)
-    if any(wants_gradient(tensor) for tensor in (x, weight, bias)) or torch.jit.is_tracing():
+    if needs_autograd((x, weight, bias)):
         return _Activated.apply(x, weight, bias, ids, activation)
     return activated_forward(x, weight, bias, ids, activation, False)[0]
 
@@ -52,7 +53,7 @@ def _backward_flops(*arguments: Any) -> int:
     return _flops(*arguments) * (needs_dx + needs_dw)
 
 
-@opaque(_empty_results, _flops)
+@custom_op(_empty_results, _flops)
 def activated_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, activation: str, save: bool
 ) -> list[Tensor]:
@@ -65,12 +66,7 @@ def activated_forward(
     return results
 
 
-def _empty_gradients(x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> list[Tensor]:
-    tensors = zip((x, weight, bias), rest[-1], strict=True)
-    return [torch.empty(t.shape, dtype=t.dtype, device=x.device) for t, want in tensors if want]
-
-
-@opaque(_empty_gradients, _backward_flops)
+@custom_op(lambda x, w, bias, *rest: empty_gradients((x, w, bias), rest[-1]), _backward_flops)
 def activated_backward(
     x: Tensor,
     weight: Tensor,
@@ -86,7 +82,7 @@ def activated_backward(
 
     dz = z if inplace else torch.empty(z.shape, dtype=z.dtype, device=z.device)
     activation_gradient(z, upstream, activation, dz)
-    gradients = _empty_gradients(x, weight, bias, wanted)
+    gradients = empty_gradients((x, weight, bias), wanted)
     dx, dw, db = spread(gradients, wanted)
     if db is not None:
         db.copy_(dz.sum(0, dtype=torch.float32))
@@ -114,11 +110,7 @@ def _by_slots(
             gemm(dz.T, table[words].to(dz.dtype), dw[:, slot])
         if dx is not None:
             gemm(dz, weight[:, slot], rows)
-            # Each device has one way of adding rows whose order of sums is fixed.
-            if total.is_cpu:
-                total.index_add_(0, words, rows)
-            else:
-                total.index_put_((words,), rows, accumulate=True)
+            add_rows(total, words, rows)
     if dx is not None and total is not dx:
         dx.copy_(total)
 

@@ -1,7 +1,6 @@
 """Mamba's selective scan."""
 
-from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,12 +19,13 @@ from nlm.functional.checks import (
 )
 from nlm.functional.recurrent.arguments import check_resets
 from nlm.functional.wiring import (
-    opaque,
+    custom_op,
+    empty_gradients,
+    needs_autograd,
     refuse_transforms,
     save_for_backward,
     saved_tensors,
     spread,
-    wants_gradient,
 )
 from nlm.kernels.mixing.operands import CHUNK, Scan
 
@@ -69,7 +69,7 @@ def selective_scan(
         resets = None if resets is None else resets[:, None]
     x, *rest = operands = Scan(input.to(dtype), delta, A, B, C, D, state, resets)
     kernels = takes_kernels(x, dtype)
-    if any(wants_gradient(tensor) for tensor in operands) or torch.jit.is_tracing():
+    if needs_autograd(operands):
         y, final = _Scan.apply(kernels, *operands)
     else:
         y, final = scan_forward(x, rest, kernels, False)
@@ -102,7 +102,12 @@ def _check(operands: Scan) -> None:
         check_resets(operands.resets, x)
 
 
-def _launchers(kernels: bool) -> ModuleType:
+class Backend(Protocol):
+    def scan(self, operands: Scan, y: Tensor, final: Tensor, kept: Tensor | None, /) -> None: ...
+    def scan_backward(self, operands: Scan, kept: Tensor, dy: Tensor, dh: Tensor, /) -> list: ...
+
+
+def _backend(kernels: bool) -> Backend:
     if not kernels:
         return fallback
     import nlm.kernels.mixing.scan as launchers
@@ -121,19 +126,15 @@ def _empty_results(x: Tensor, rest: list[Any], kernels: bool, save: bool) -> lis
     return [y, *(torch.empty(shape, dtype=acc_dtype(x.dtype), device=x.device) for shape in states)]
 
 
-@opaque(_empty_results)
+@custom_op(_empty_results)
 def scan_forward(x: Tensor, rest: list[Tensor | None], kernels: bool, save: bool) -> list[Tensor]:
     """The output, the final state and, to `save`, the state before each chunk."""
     y, final, *kept = results = _empty_results(x, rest, kernels, save)
-    _launchers(kernels).scan(_contiguous(x, rest), y, final, kept[0] if kept else None)
+    _backend(kernels).scan(_contiguous(x, rest), y, final, kept[0] if kept else None)
     return results
 
 
-def _empty_gradients(x: Tensor, rest: list[Any], *others: Any) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t, want in zip((x, *rest), others[-1], strict=True) if want]
-
-
-@opaque(_empty_gradients)
+@custom_op(lambda x, rest, *others: empty_gradients((x, *rest), wanted=others[-1]))
 def scan_backward(
     x: Tensor,
     rest: list[Tensor | None],
@@ -145,7 +146,7 @@ def scan_backward(
 ) -> list[Tensor]:
     operands = _contiguous(x, rest)
     dh = d_final.clone(memory_format=torch.contiguous_format)
-    gradients = [*_launchers(kernels).scan_backward(operands, kept, dy.contiguous(), dh), dh]
+    gradients = [*_backend(kernels).scan_backward(operands, kept, dy.contiguous(), dh), dh]
     return [
         gradient.to(operand.dtype).contiguous().view(-1).view(operand.shape)
         for gradient, operand, want in zip(gradients, operands, wanted, strict=False)

@@ -4,27 +4,26 @@ To the compiler a layer is one op on either backend. A traced loop would compile
 length.
 """
 
-import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from nlm.fallback.recurrent import native
 from nlm.fallback.recurrent import time_loop as fallback
-from nlm.functional.recurrent import passes
 from nlm.functional.recurrent.arguments import WAY_OUT
 from nlm.functional.wiring import (
+    custom_op,
+    empty_gradients,
     is_last_backward,
-    opaque,
+    needs_autograd,
     refuse_transforms,
     save_for_backward,
     saved_tensors,
     spread,
-    wants_gradient,
 )
-from nlm.kernels.recurrent.operands import Layer, Saved, from_flat
+from nlm.kernels.recurrent.operands import MULTI_SM, Layer, Saved, from_flat
 
 NAME = "a recurrent layer on the kernels"
 
@@ -38,14 +37,18 @@ def run_layer(layer: Layer, cells: bool, backend: str) -> list[Tensor]:
         return fallback.recurrent_forward(layer, cells)
     refuse_transforms(NAME, WAY_OUT)
     x, *rest = tensors = layer.flat()
-    if any(wants_gradient(tensor) for tensor in tensors) or torch.jit.is_tracing():
+    if needs_autograd(tensors):
         return list(_Layer.apply(layer.cell, layer.batch_first, cells, backend, *tensors))
     return recurrent_layer(x, rest, layer.cell, layer.batch_first, cells, backend, False)
 
 
-def _settings() -> tuple:
-    """What decides whether the multi-SM kernel may run."""
-    return os.environ.get("NLM_MULTI_SM_RNN"), dist.is_available() and dist.is_initialized()
+def _allowed(layer: Layer, backend: str, **call: bool) -> Callable[[Any], bool]:
+    import nlm.functional.recurrent.self_check as self_check
+
+    return lambda route: (
+        route.strategy != MULTI_SM
+        or self_check.allows(layer, backend, self_check.Call(**call), route.choice.tile)
+    )
 
 
 def _on_fallback(layer: Layer, cells: bool) -> list[Tensor]:
@@ -72,8 +75,8 @@ def _empty_results(
     x: Tensor, rest: list[Any], cell: str, batch_first: bool, cells: bool, backend: str, save: bool
 ) -> list[Tensor]:
     layer = from_flat((x, *rest), cell, batch_first)
-    saved = _present(passes.empty_saved(layer, save)) if save and backend != "torch" else []
-    return passes.empty_results(layer, cells) + saved
+    saved = _present(layer.empty_saved(save)) if save and backend != "torch" else []
+    return layer.empty_results(cells) + saved
 
 
 def _flops(x: Tensor, rest: list[Any], wanted: list[bool] | None = None) -> int:
@@ -87,7 +90,7 @@ def _flops(x: Tensor, rest: list[Any], wanted: list[bool] | None = None) -> int:
     return 2 * tokens * sum(weight.numel() * n for weight, n in counted if weight is not None)
 
 
-@opaque(_empty_results, lambda x, rest, *_: _flops(x, rest), _settings)
+@custom_op(_empty_results, lambda x, rest, *_: _flops(x, rest))
 def recurrent_layer(
     x: Tensor,
     rest: list[Tensor | None],
@@ -101,18 +104,18 @@ def recurrent_layer(
     layer = from_flat((x, *rest), cell, batch_first)
     if backend == "torch":
         return [result.contiguous() for result in _on_fallback(layer, cells)]
-    from nlm.functional.recurrent.self_check import Call, allowed_tiles
+    import nlm.functional.recurrent.passes as passes
 
-    allowed = allowed_tiles(layer, backend, Call(backward=False, saves=save, cells=cells))
+    allowed = _allowed(layer, backend, backward=False, saves=save, cells=cells)
     results, saved = passes.forward(layer, cells, save, allowed)
     return results + (_present(saved) if save else [])
 
 
 def _empty_gradients(x: Tensor, rest: list[Any], *others: Any) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t, want in zip((x, *rest), others[-1], strict=True) if want]
+    return empty_gradients((x, *rest), wanted=others[-1])
 
 
-@opaque(_empty_gradients, lambda x, rest, *others: _flops(x, rest, wanted=others[-1]), _settings)
+@custom_op(_empty_gradients, lambda x, rest, *others: _flops(x, rest, wanted=others[-1]))
 def recurrent_layer_backward(
     x: Tensor,
     rest: list[Tensor | None],
@@ -127,13 +130,13 @@ def recurrent_layer_backward(
     tensors = [x, *rest]
     if backend == "torch":
         return _by_recomputing(tensors, upstream, cell, batch_first, wanted)
-    from nlm.functional.recurrent.self_check import Call, allowed_tiles
+    import nlm.functional.recurrent.passes as passes
 
     layer = from_flat(tensors, cell, batch_first)
-    call = Call(backward=True, saves=True, cells=len(upstream) > 3)
+    allowed = _allowed(layer, backend, backward=True, saves=True, cells=len(upstream) > 3)
     gradients = passes.backward(
-        layer, Saved._make(spread(saved, passes.saved_parts(layer))), upstream,
-        from_flat(wanted, cell, batch_first), inplace, allowed_tiles(layer, backend, call),
+        layer, Saved._make(spread(saved, layer.saved_parts())), upstream,
+        from_flat(wanted, cell, batch_first), inplace, allowed,
     )  # fmt: skip
     return [g for g, want in zip(gradients, wanted, strict=False) if want and g is not None]
 

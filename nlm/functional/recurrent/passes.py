@@ -1,77 +1,23 @@
 """One layer on the kernels: large matmuls on either side of the time loop."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nlm.common.gemm import gemm
+from nlm.kernels.recurrent.grouped_gemm import Gemm, layer_gemm
 from nlm.kernels.recurrent.operands import CELLS, NORM_EPSILON, Cell, Layer, Saved, Weights
-from nlm.kernels.runtime.tiles import Tile
-
-Product = tuple[Tensor, Tensor, Tensor, bool]  # a, b, out, and whether to add to out
-
-
-def _empty(layer: Layer, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty(shape, dtype=dtype or layer.x.dtype, device=layer.x.device)
-
-
-def _hidden(layer: Layer) -> int:
-    return layer.weights.w_hh.shape[1] // CELLS[layer.cell].gates
+from nlm.kernels.recurrent.time_loop import (
+    Allowed,
+    LayerGradients,
+    recurrent_backward,
+    recurrent_forward,
+)
 
 
-def _by_token(layer: Layer, width: int) -> Tensor:
-    return _empty(layer, layer.h.shape[0], math.prod(layer.x.shape[:-1]), width)
-
-
-def empty_results(layer: Layer, cells: bool) -> list[Tensor]:
-    """The output and the final h. Then, where they exist, the final c and every c."""
-    (directions, _, P), tokens, c = layer.h.shape, layer.x.shape[:-1], layer.c
-    results = [_empty(layer, *tokens, directions * P), _empty(layer, *layer.h.shape)]
-    if c is not None:
-        results.append(_empty(layer, *c.shape, dtype=c.dtype))
-        if cells:
-            results.append(_empty(layer, *tokens, directions * c.shape[2], dtype=c.dtype))
-    return results
-
-
-def saved_parts(layer: Layer) -> list[bool]:
-    """Which fields of `Saved` this layer's backward needs."""
-    optional = (layer.c, layer.weights.gain_hh, layer.weights.w_hr)
-    return [True, True, *(tensor is not None for tensor in optional)]
-
-
-def empty_saved(layer: Layer, save: bool) -> Saved:
-    cell, H = CELLS[layer.cell], _hidden(layer)
-    widths = (cell.num_preacts * H, layer.h.shape[2], H, cell.gates * H, H)
-    needed = saved_parts(layer) if save else [True, False, False, False, False]
-    return Saved._make(
-        _by_token(layer, w) if need else None for w, need in zip(widths, needed, strict=True)
-    )
-
-
-def _multiply(work: list[Product]) -> None:
-    """cuBLAS obeys the matmul setting for TF32. A layer owes cuDNN's, whose default differs."""
-    from nlm.kernels.recurrent.grouped_gemm import Gemm, split_k_gemm
-    from nlm.kernels.recurrent.tiling import grouped_gemm_tile
-    from nlm.kernels.runtime.gpus import gpu_of
-    from nlm.kernels.runtime.launch import dot_precision
-
-    for a, b, out, accumulate in work:
-        precision = dot_precision(a.dtype, in_layer=True)
-        if precision == dot_precision(a.dtype):
-            gemm(a, b, out, accumulate)
-        else:
-            tile = grouped_gemm_tile(gpu_of(a.device), a.dtype)
-            split_k_gemm(Gemm(a, b, out, out if accumulate else None), tile, precision)
-
-
-def _input_gemms(layer: Layer, out: Tensor) -> Tensor:
+def _input_gemms(layer: Layer, out: Tensor) -> list[Gemm]:
     x, w_ih = layer.x.flatten(0, -2), layer.weights.w_ih
-    _multiply([(x, w.T, part, False) for w, part in zip(w_ih, out, strict=True)])
-    return out
+    return [Gemm(x, w_ih[i].T, out[i]) for i in range(w_ih.shape[0])]
 
 
 def _contiguous(layer: Layer) -> Layer:
@@ -81,15 +27,13 @@ def _contiguous(layer: Layer) -> Layer:
     return layer._replace(weights=each(layer.weights), seq=each(layer.seq))
 
 
-def forward(
-    layer: Layer, cells: bool, save: bool, allowed: Callable[[Tile], bool]
-) -> tuple[list[Tensor], Saved]:
-    from nlm.kernels.recurrent.time_loop import recurrent_forward
-
+def forward(layer: Layer, cells: bool, save: bool, allowed: Allowed) -> tuple[list[Tensor], Saved]:
     layer = _contiguous(layer)
-    results, saved = empty_results(layer, cells), empty_saved(layer, save)
+    results, saved = layer.empty_results(cells), layer.empty_saved(save)
     gains, width = layer.weights.gain_ih, layer.weights.w_ih.shape[1]
-    gates = _input_gemms(layer, saved.z[..., :width])
+    gates = saved.z[..., :width]
+    for gemm in _input_gemms(layer, gates):
+        layer_gemm(gemm)
     if gains is not None:
         for part, gain in zip(gates, gains, strict=True):
             part.copy_(torch.layer_norm(part, (width,), gain, None, NORM_EPSILON))
@@ -128,7 +72,8 @@ def _weight_gradient(pieces: list[Any], operands: Any, like: Tensor) -> Tensor:
     """Each piece is the gradient of some of a matmul's columns."""
     result = like.new_empty(like.shape)
     for piece, out in zip(pieces, result.split([p.shape[2] for p in pieces], 1), strict=True):
-        _multiply([(g.T, operands[i], out[i], False) for i, g in enumerate(piece)])
+        for i, g in enumerate(piece):
+            layer_gemm(Gemm(g.T, operands[i], out[i]))
     return result
 
 
@@ -138,22 +83,20 @@ def backward(
     upstream: list[Tensor],
     wanted: Any,
     inplace: bool,
-    allowed: Callable[[Tile], bool],
+    allowed: Allowed,
 ) -> list[Tensor | None]:
     """The gradients of x, h, c and each weight. `wanted` is a Layer of booleans.
 
     With `inplace`, the pre-activations' gradients overwrite them, and the rest of `saved` is
     freed before dx is made.
     """
-    from nlm.kernels.recurrent.time_loop import LayerGradients, recurrent_backward
-
     layer = _contiguous(layer)
-    cell, H, w, want = CELLS[layer.cell], _hidden(layer), layer.weights, wanted.weights
+    cell, H, w, want = CELLS[layer.cell], layer.H, layer.weights, wanted.weights
     grads = LayerGradients(
-        saved.z if inplace else _by_token(layer, cell.num_preacts * H),
-        None if w.gain_hh is None else _by_token(layer, cell.gates * H),
-        None if w.w_hr is None else _by_token(layer, layer.h.shape[2]),
-        None if w.gain_cell is None else _by_token(layer, 2 * H),
+        saved.z if inplace else layer.by_token(cell.num_preacts * H),
+        None if w.gain_hh is None else layer.by_token(cell.gates * H),
+        None if w.w_hr is None else layer.by_token(layer.h.shape[2]),
+        None if w.gain_cell is None else layer.by_token(2 * H),
     )
     dh, dc = _float32_copy(upstream[1]), _float32_copy(upstream[2]) if cell.has_cell_state else None
     d_cells = upstream[3].contiguous() if len(upstream) > 3 else None
@@ -174,7 +117,9 @@ def backward(
             dw["gain_hh"] = _norm_backward(d_normalised, saved.unnormalised, w.gain_hh, False)
         d_state = [grads.unnormalised]
         if wanted.x or want.w_ih or want.gain_ih:  # one more matmul, in place of keeping it
-            unnormalised = _input_gemms(layer, _by_token(layer, cell.gates * H))
+            unnormalised = layer.by_token(cell.gates * H)
+            for gemm in _input_gemms(layer, unnormalised):
+                layer_gemm(gemm)
             dw["gain_ih"] = _norm_backward(d_input, unnormalised, w.gain_ih, True)
 
     x = layer.x.flatten(0, -2)
@@ -188,8 +133,10 @@ def backward(
     for tensor in saved[1:] if inplace else ():
         if tensor is not None:
             tensor.set_()  # type: ignore[call-overload]
-    dx = _empty(layer, *layer.x.shape) if wanted.x else None
+    dx = layer.empty(*layer.x.shape) if wanted.x else None
     if dx is not None:
-        _multiply([(g, w.w_ih[i], dx.view(x.shape), i > 0) for i, g in enumerate(d_input)])
+        total = dx.view(x.shape)
+        for i, g in enumerate(d_input):
+            layer_gemm(Gemm(g, w.w_ih[i], total, addend=total if i else None))
     dc = None if dc is None else dc.to(upstream[2].dtype)
     return [dx, dh.to(layer.h.dtype), dc, *dw.values()]

@@ -1,5 +1,4 @@
-"""Whether a layer may take the multi-SM kernel: the device has to show that it gets the right
-result.
+"""Whether a layer may take the multi-SM kernel: the device has to show that it gets it right.
 
 The multi-SM kernel's programs pass h to each other through global memory, and only hardware can
 show that its barrier orders them. So before a process first uses a compiled multi-SM kernel, it
@@ -19,7 +18,7 @@ from nlm.functional.recurrent import passes
 from nlm.functional.wiring import is_capturing
 from nlm.kernels.recurrent import time_loop
 from nlm.kernels.recurrent.operands import Layer, SequenceInfo, Weights, from_flat
-from nlm.kernels.recurrent.strategies import MULTI_SM, PER_STEP, strategy_of
+from nlm.kernels.recurrent.strategies import PER_STEP, Route
 from nlm.kernels.runtime.events import unheard
 from nlm.kernels.runtime.gpus import gpu_of
 from nlm.kernels.runtime.tiles import Tile
@@ -57,13 +56,7 @@ def why_opt_in(device: torch.device) -> str | None:
     return None
 
 
-def allowed_tiles(layer: Layer, backend: str, call: Call) -> Callable[[Tile], bool]:
-    return lambda tile: (
-        strategy_of(tile) != MULTI_SM or _allows_multi_sm(layer, backend, call, tile)
-    )
-
-
-def _allows_multi_sm(layer: Layer, backend: str, call: Call, tile: Tile) -> bool:
+def allows(layer: Layer, backend: str, call: Call, tile: Tile) -> bool:
     device = layer.x.device
     if (setting := forced()) is not None:
         return setting
@@ -122,8 +115,8 @@ def _fault_of(layer: Layer, call: Call, tile: Tile) -> str | None:
     def random(like: Tensor, shape: tuple[int, ...], bound: float = 1.0) -> Tensor:
         return like.new_empty(shape).uniform_(-bound, bound, generator=generator)
 
-    def per_step(other: Tile) -> bool:
-        return strategy_of(other) == PER_STEP
+    def per_step(route: Route) -> bool:
+        return route.strategy == PER_STEP
 
     trial = _made_up(layer, random)
     forward, saved = passes.forward(trial, call.cells, call.saves, per_step)
@@ -131,14 +124,14 @@ def _fault_of(layer: Layer, call: Call, tile: Tile) -> str | None:
     nothing = from_flat([False] * len(trial.flat()), trial.cell, trial.batch_first)
     inputs_only = nothing._replace(x=True)  # type: ignore[arg-type]
 
-    def run(allowed: Callable[[Tile], bool]) -> list[Tensor]:
+    def run(allowed: time_loop.Allowed) -> list[Tensor]:
         if not call.backward:
             return passes.forward(trial, call.cells, call.saves, allowed)[0]
         gradients = passes.backward(trial, saved, upstream, inputs_only, False, allowed)
         return [gradient for gradient in gradients if gradient is not None]
 
     wanted = run(per_step) if call.backward else forward
-    first, *others = (run(lambda other: other == tile or per_step(other)) for _ in range(RUNS))
+    first, *others = (run(lambda r: r.choice.tile == tile or per_step(r)) for _ in range(RUNS))
     # The two kernels add in another order, which now and then changes a value's last bit.
     rounding = torch.float16 if time_loop.shape_of(layer).precision == "tf32" else layer.x.dtype
     bound = max(2 * torch.finfo(rounding).eps, 1e-5)

@@ -17,7 +17,7 @@ from nlm.functional.checks import (
 )
 from nlm.functional.head.arguments import INTEGERS, integer
 from nlm.functional.recurrent.arguments import check_resets
-from nlm.functional.wiring import opaque
+from nlm.functional.wiring import custom_op
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Sequences:
         )
 
 
-@opaque(lambda lengths, T: lengths.new_empty((lengths.shape[0], T), dtype=torch.bool))
+@custom_op(lambda lengths, T: lengths.new_empty((lengths.shape[0], T), dtype=torch.bool))
 def padding_of(lengths: Tensor, T: int) -> Tensor:
     check_values("lengths", lengths, (lengths >= 0) & (lengths <= T), f"needs values from 0 to {T}")
     return torch.arange(T, device=lengths.device) >= lengths[:, None]
@@ -77,7 +77,7 @@ def check_batch_sizes(batch_sizes: Tensor, N: int, B: int) -> None:
         )
 
 
-@opaque(lambda x, sizes, B: [x.new_empty(n, dtype=torch.int64) for n in (B, sizes.shape[0])])
+@custom_op(lambda x, sizes, B: [x.new_empty(n, dtype=torch.int64) for n in (B, sizes.shape[0])])
 def packed_order(x: Tensor, batch_sizes: Tensor, B: int) -> list[Tensor]:
     """Each row's length, and each step's first token."""
     check_batch_sizes(batch_sizes, len(x), B)

@@ -1,4 +1,4 @@
-"""A stack of recurrent layers: its state, its random masks, and the choice of backend."""
+"""A stack of recurrent layers: its state, its random masks, and the choice of backend and plan."""
 
 import math
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ NAMES = (
     *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
     *("gain_ih", "gain_hh", "gain_cell", "shift_cell"),
 )
+ONE_STEP, NATIVE, TIME_LOOP = "one step", "native", "time loop"
 
 
 class Stack(NamedTuple):
@@ -175,41 +176,26 @@ def _natively(
     return [result.to(dtype) for result in results]
 
 
-def _over_time(
-    stack: Stack,
-    sequences: Sequences,
-    state: list[Tensor],
-    parameters: dict[str, Tensor],
-    cells: bool,
-    backend: str,
-) -> list[Tensor]:
-    dtype = state[0].dtype
-    sequences.x = sequences.x.to(dtype)
-    parameters = {name: tensor.to(dtype) for name, tensor in parameters.items()}
-    if stack.training and stack.weight_dropout:
-        for name in [name for name in parameters if name.startswith("weight_hh")]:
-            parameters[name] = dropout(parameters[name], stack.weight_dropout)
-
-    extras = cells or stack.layer_norm or any(stack.zoneout)
+def choose_plan(
+    stack: Stack, sequences: Sequences, state: list[Tensor], cells: bool, backend: str
+) -> str:
+    """ONE_STEP for a token on the kernels, NATIVE for PyTorch's own op, or else TIME_LOOP."""
+    if cells or stack.layer_norm or any(stack.zoneout):
+        return TIME_LOOP
+    lengths = sequences.lengths
+    if backend != "torch":
+        options = stack.P != stack.H or (stack.training and stack.weight_dropout > 0)
+        plain = not options and sequences.packed is None and lengths is None
+        one_token = plain and sequences.x.shape[int(sequences.batch_first)] == 1
+        return ONE_STEP if one_token else TIME_LOOP
     # A float32 c beside 16-bit weights asks for the rounding of a step, which PyTorch's op lacks.
-    rounds_each_step = state[-1].dtype != dtype
+    rounds_each_step = state[-1].dtype != state[0].dtype
     # The compiler would unroll that op.
     unsuited = rounds_each_step or torch.compiler.is_compiling() or transforming()
-    natively = backend == "torch" and stack.cell in native.OPS and not (extras or unsuited)
+    if unsuited or stack.cell not in native.OPS or sequences.resets is not None:
+        return TIME_LOOP
     # Lengths are packed, which on a GPU would mean waiting for them.
-    lengths = sequences.lengths
-    packs = natively and (lengths is None or (lengths.is_cpu and bool(lengths.any())))
-    if packs and sequences.resets is None:
-        return _natively(stack, sequences, state, list(parameters.values()))
-    return _by_layers(stack, sequences, state, parameters, cells, backend)
-
-
-def _is_one_step(stack: Stack, sequences: Sequences) -> bool:
-    """Whether the call has one token in each row, and no option that the step kernel lacks."""
-    options = stack.layer_norm or any(stack.zoneout) or stack.P != stack.H
-    options = options or (stack.training and stack.weight_dropout > 0)
-    ragged = sequences.packed is not None or sequences.lengths is not None
-    return not (options or ragged) and sequences.x.shape[int(sequences.batch_first)] == 1
+    return NATIVE if lengths is None or (lengths.is_cpu and bool(lengths.any())) else TIME_LOOP
 
 
 def run_stack(
@@ -221,10 +207,19 @@ def run_stack(
         check_shape(name, parameters[name], shape, "the layer's sizes")
     state = _initial_state(stack, sequences, hx, dtype)
     backend = chosen_backend(sequences.x, dtype)
-    if backend != "torch" and not cells and _is_one_step(stack, sequences):
+    plan = choose_plan(stack, sequences, state, cells, backend)
+    if plan != ONE_STEP:  # whose kernel casts as it loads
+        sequences.x = sequences.x.to(dtype)
+        parameters = {name: tensor.to(dtype) for name, tensor in parameters.items()}
+    if stack.training and stack.weight_dropout:
+        for name in [name for name in parameters if name.startswith("weight_hh")]:
+            parameters[name] = dropout(parameters[name], stack.weight_dropout)
+    if plan == ONE_STEP:
         y, *final = _one_step(stack, sequences, state, parameters, dtype)
+    elif plan == NATIVE:
+        y, *final = _natively(stack, sequences, state, list(parameters.values()))
     else:
-        y, *final = _over_time(stack, sequences, state, parameters, cells, backend)
+        y, *final = _by_layers(stack, sequences, state, parameters, cells, backend)
     h, *c = (sequences.state_out(part) for part in final[:2])
     results = (sequences.output(y), (h, c[0]) if c else h)
     return (*results, sequences.tokens_out(final[2])) if cells else results

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from nlm.functional.recurrent.arguments import WAY_OUT
 from nlm.functional.wiring import (
-    opaque,
+    custom_op,
+    empty_gradients,
+    needs_autograd,
     refuse_transforms,
     save_for_backward,
     saved_tensors,
     spread,
-    wants_gradient,
 )
 from nlm.kernels.recurrent.operands import CELLS, Step
 
@@ -26,7 +27,7 @@ def on_kernels(
 ) -> tuple[Tensor, Tensor | None]:
     """A step `in_layer` follows cuDNN's setting for TF32, and any other that of matmuls."""
     refuse_transforms(_name(cell), WAY_OUT)
-    if any(wants_gradient(tensor) for tensor in step) or torch.jit.is_tracing():
+    if needs_autograd(step):
         state = _Step.apply(cell, dtype, in_layer, *step)
     else:
         state = recurrent_step(step.x, list(step[1:]), cell, dtype, False, in_layer)
@@ -51,7 +52,7 @@ def _forward_flops(x: Tensor, rest: list[Any], *_: Any) -> int:
     return 2 * len(x) * (step.w_ih.numel() + step.w_hh.numel())
 
 
-@opaque(_empty_state, _forward_flops)
+@custom_op(_empty_state, _forward_flops)
 def recurrent_step(
     x: Tensor,
     rest: list[Tensor | None],
@@ -68,16 +69,6 @@ def recurrent_step(
     return results
 
 
-def _empty_gradients(
-    z: Tensor, upstream: list[Tensor], operands: list[Any], cell: str, wanted: list[bool], *_: Any
-) -> list[Tensor]:
-    return [
-        torch.empty(operand.shape, dtype=operand.dtype, device=z.device)
-        for operand, want in zip(operands, wanted, strict=True)
-        if want
-    ]
-
-
 def _backward_flops(
     z: Tensor, upstream: list[Tensor], operands: list[Any], cell: str, wanted: list[Any], *_: Any
 ) -> int:
@@ -86,7 +77,9 @@ def _backward_flops(
     return 2 * len(z) * int(of_input * (want.x + want.w_ih) + of_state * (want.h + want.w_hh))
 
 
-@opaque(_empty_gradients, _backward_flops)
+@custom_op(
+    lambda z, dy, operands, cell, wanted, *_: empty_gradients(operands, wanted), _backward_flops
+)
 def recurrent_step_backward(
     z: Tensor,
     upstream: list[Tensor],
@@ -97,7 +90,7 @@ def recurrent_step_backward(
 ) -> list[Tensor]:
     import nlm.kernels.recurrent.step as kernels
 
-    gradients = _empty_gradients(z, upstream, operands, cell, wanted)
+    gradients = empty_gradients(operands, wanted)
     dc = upstream[1] if CELLS[cell].has_cell_state else None
     out = Step._make(spread(gradients, wanted))
     kernels.step_backward(Step._make(operands), cell, z, upstream[0], dc, out, in_layer)

@@ -9,8 +9,7 @@ from nlm.functional.backends import takes_kernels
 from nlm.functional.checks import ArgumentError, check_shape, common_dtype
 from nlm.functional.recurrent.arguments import check_memory, check_resets, split_state
 from nlm.functional.recurrent.step_ops import on_kernels
-from nlm.functional.replay import replayed
-from nlm.functional.wiring import ranged
+from nlm.functional.wiring import op_scope
 from nlm.kernels.recurrent.operands import CELLS, Step
 
 NAMES = ("input", "hx", "weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -89,7 +88,6 @@ def lstm_step(
     return take_step("lstm", input, hx, weight_ih, weight_hh, bias_ih, bias_hh, resets)
 
 
-@replayed
 def take_step(
     cell: str,
     input: Tensor,
@@ -136,7 +134,8 @@ def take_step(
     if takes_kernels(input, dtype):
         h, c = on_kernels(step, cell, dtype)
     else:
-        h, c = ranged("recurrent_step", fallback.step_forward, step, cell, dtype)
+        with op_scope("recurrent_step"):
+            h, c = fallback.step_forward(step, cell, dtype)
     if c is None:
         return h if batched else h[0]
     return (h, c) if batched else (h[0], c[0])
