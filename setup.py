@@ -8,13 +8,14 @@ keep the links nlm/kernels and nlm/bench.
 from setuptools import find_packages, setup
 
 MAPPED = {"nlm.kernels": "kernels", "nlm.bench": "bench"}
+CHECKOUT_ONLY = ["gpu", "scripts"]  # of bench/
 
 packages = ["nlm", *MAPPED]
 packages += [
     f"nlm.{name}" for name in find_packages("nlm", exclude=[f"{path}*" for path in MAPPED.values()])
 ]
 for package, folder in MAPPED.items():
-    packages += [f"{package}.{name}" for name in find_packages(folder)]
+    packages += [f"{package}.{name}" for name in find_packages(folder, exclude=CHECKOUT_ONLY)]
 
 setup(
     packages=packages,

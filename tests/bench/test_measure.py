@@ -10,7 +10,7 @@ from nlm.bench import cases, memory, timer
 from nlm.bench.case import Case, is_yardstick
 from nlm.bench.measure import measure, ran
 from nlm.bench.ops import OPS, head_check
-from nlm.bench.report.manual import HEADLINES
+from nlm.bench.scripts.manual import HEADLINES
 from nlm.system import memory as machine
 from tests.bench.samples import CASE
 

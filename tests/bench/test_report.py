@@ -7,9 +7,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from nlm.bench.report import manual, tables
+from nlm.bench.report import tables
 from nlm.bench.report.page import page
 from nlm.bench.results_file import load_results
+from nlm.bench.scripts import manual
 from nlm.bench.standing import Row
 from tests.bench.samples import CASE, results_of
 
@@ -96,7 +97,7 @@ def test_names_stay_text():
 
 def test_the_manuals_figures_are_the_committed_results():
     for path, text in manual.pages().items():
-        assert path.read_text(encoding="utf-8") == text, "run python -m nlm.bench.report.manual"
+        assert path.read_text(encoding="utf-8") == text, "run python -m nlm.bench.scripts.manual"
 
 
 def test_a_measured_gpu_leaves_the_list_of_the_unmeasured():

@@ -1,4 +1,4 @@
-"""A wheel built from the sdist holds everything, adds only `nlm`, and works on its own."""
+"""A wheel built from the sdist holds all but the project's scripts, and works on its own."""
 
 import json
 import os
@@ -21,8 +21,9 @@ def test_the_wheel(tmp_path, kernels):
         names = set(wheel.namelist())
         wheel.extractall(site)
     assert {name.split("/")[0].split("-")[0] for name in names} == {"nlm"}
-    for folder in ("kernels", "bench"):
-        assert {f"nlm/{path.relative_to(ROOT)}" for path in (ROOT / folder).rglob("*.py")} <= names
+    for path in (*ROOT.glob("kernels/**/*.py"), *ROOT.glob("bench/**/*.py")):
+        is_script = path.parent.name in ("gpu", "scripts")
+        assert (f"nlm/{path.relative_to(ROOT)}" in names) != is_script, path
 
     def run(*arguments):
         environment = os.environ | {"PYTHONPATH": str(site), "NLM_BACKEND": "triton"}

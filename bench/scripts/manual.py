@@ -1,4 +1,4 @@
-"""`python -m nlm.bench.report.manual`: rewrite the manual's figures from bench/results/."""
+"""`python -m nlm.bench.scripts.manual`: rewrite the manual's figures from bench/results/."""
 
 import re
 from pathlib import Path

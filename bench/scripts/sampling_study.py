@@ -1,7 +1,7 @@
 """What `sampled_backward` does to gradients and to training. See docs/sampled_backward.md.
 
-python -m nlm.training.sampling_study gradients TEXT MODEL [MODEL ...]
-python -m nlm.training.sampling_study lstm|transformer|fine-tune TRAIN VALID [SHARE ...]
+python -m nlm.bench.scripts.sampling_study gradients TEXT MODEL [MODEL ...]
+python -m nlm.bench.scripts.sampling_study lstm|transformer|fine-tune TRAIN VALID [SHARE ...]
 """
 
 import functools

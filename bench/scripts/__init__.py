@@ -1,0 +1,1 @@
+"""Scripts for those who work on nlm. Like `bench/gpu`, they run from a checkout."""
