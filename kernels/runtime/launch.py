@@ -22,6 +22,7 @@ WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
 
 # While there is one, a launch on meta tensors compiles its kernel and hands it to the last.
 collectors: list[Callable[[Any], None]] = []
+_thread = threading.local()
 
 if INTERPRETED:
     from nlm.kernels.runtime.interpreter import repaired
@@ -114,20 +115,13 @@ def _pointers(value: Any) -> Any:
     return tuple(map(_pointers, value)) if isinstance(value, tuple) else value
 
 
-class _Thread(threading.local):
-    has_context = False
-
-
-_thread = _Thread()
-
-
 def tma_descriptor(matrix: torch.Tensor, block: tuple[int, int]) -> TensorDescriptor:
     """A TMA descriptor. Triton encodes it before it binds a CUDA context, so this binds one.
 
     A thread that has made no CUDA call yet, such as autograd's, has none. Only `set_device` is sure
     to bind it: a device guard does nothing when the device's number is already right.
     """
-    if not _thread.has_context and matrix.is_cuda:
+    if not hasattr(_thread, "has_context") and matrix.is_cuda:
         with torch.cuda.device(matrix.device):
             torch.cuda.set_device(matrix.device)
         _thread.has_context = True

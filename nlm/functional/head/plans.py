@@ -15,7 +15,7 @@ from nlm.functional.head.gradients import (
     scale_gradients,
     take_gradients,
 )
-from nlm.functional.head.head_op import OPS, Backward, HeadOp, route_for
+from nlm.functional.head.head_op import OPS, Backward, BlockGradient, HeadOp, route_for
 from nlm.functional.head.memory import Blocks
 from nlm.functional.head.options import Inputs, Options
 from nlm.functional.head.route import Plan
@@ -88,21 +88,19 @@ def _from_logits(op: HeadOp, given: Backward) -> list[Tensor]:
 
 def _gradients_in_forward(op: HeadOp, traced: bool) -> list[Tensor]:
     """Liger's way. A scalar's upstream gradient is one number, so backward has only to scale."""
+    return _in_scratch(op, lambda rows, columns, _, out: op.forward_and_dlogits(rows, out))
+
+
+def _recompute(op: HeadOp, given: Backward) -> list[Tensor]:
+    return _in_scratch(op, op.dlogits(given.saved, given.upstream))
+
+
+def _in_scratch(op: HeadOp, fill: BlockGradient) -> list[Tensor]:
     scratch = Scratch(op)
 
     def block(span: slice, columns: slice) -> tuple[Tensor, Tensor]:
         out = scratch(span, columns)
-        return out, op.forward_and_dlogits(op.rows(span), out)
-
-    return _gradients(op, op.route.blocks, block)
-
-
-def _recompute(op: HeadOp, given: Backward) -> list[Tensor]:
-    dlogits, scratch = op.dlogits(given.saved, given.upstream), Scratch(op)
-
-    def block(span: slice, columns: slice) -> tuple[Tensor, Tensor]:
-        out = scratch(span, columns)
-        return out, dlogits(op.rows(span), columns, None, out)
+        return out, fill(op.rows(span), columns, None, out)
 
     return _gradients(op, op.route.blocks, block)
 
