@@ -60,6 +60,13 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    """exp(x) - 1. That cancels near zero, where 2t / (1 - t) with t = tanh(x / 2) does not."""
+    t = tanh(0.5 * x)
+    return tl.where(tl.abs(x) < 1.0, 2.0 * t / (1.0 - t), tl.exp(x) - 1.0)
+
+
+@triton.jit
 def matmul_accumulate(
     total: tl.tensor,
     a_rows: tl.tensor,

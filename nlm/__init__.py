@@ -16,12 +16,15 @@ from nlm.layers.head import LinearSoftmax
 from nlm.layers.mixing import GatedLinear, SelectiveScan, WindowLinear
 from nlm.layers.multi_token import MultiTokenHead
 from nlm.layers.recurrent import GRU, LSTM, RNN
+from nlm.layers.traced import SLSTM, Cell, Recurrent
 
 __version__ = "0.1.0"
 __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "SLSTM",
+    "Cell",
     "DeferredLinear",
     "GRUCell",
     "GatedLinear",
@@ -30,6 +33,7 @@ __all__ = [
     "LogitsBuiltWarning",
     "MultiTokenHead",
     "RNNCell",
+    "Recurrent",
     "SelectiveScan",
     "WindowLinear",
     "backend",

@@ -11,7 +11,7 @@ there are steps, and that round gives the initial state's gradient. The phases, 
 import triton
 import triton.language as tl
 
-from nlm.kernels.recurrent.cells import hidden_part, times
+from nlm.kernels.recurrent.cells import Units, hidden_part, plus, times
 from nlm.kernels.recurrent.grid_barrier import arrive, assert_no_timeout, wait
 from nlm.kernels.recurrent.indexing import (
     Offsets,
@@ -59,8 +59,8 @@ def nlm_recurrent_backward(
     """A program owns one block of the state for all of time. Groups exchange through `out`.
 
     `d_state` and `d_cell_state` are float32. They hold the final states' gradients at the start,
-    and the initial states' at the end. `out.z` may be `saved.z`. Each gate of a weight is
-    transposed.
+    and the initial states' at the end. `out.z` may be `saved.z`. Each block of a weight
+    is transposed.
     """
     DTYPE: tl.constexpr = dy.dtype.element_ty
     CELL: tl.constexpr = CFG.cell
@@ -71,7 +71,7 @@ def nlm_recurrent_backward(
     units, offs, state = block_offsets(batch, seq, CFG)
     grad_offs = state if CFG.projects else units
 
-    w_hh = weight_slice(weights.w_hh, batch, grad_offs, GATES, CFG.H)
+    w_hh = weight_slice(weights.w_hh, batch, grad_offs, GATES, CFG.H // CFG.heads)
     if CFG.persistent:
         resident_hh = load_weights(w_hh, RECURRENCE)
     if CFG.projects:
@@ -82,7 +82,9 @@ def nlm_recurrent_backward(
     cell_gain = parameter(weights.gain_cell, batch, offs, 1)[0]
     cell_shift = parameter(weights.shift_cell, batch, offs, 1)[0]
     dh = read(d_state, state.row, state.row_mask, state)[0]
-    dc = read(d_cell_state, offs.row, offs.row_mask, offs)[0]
+    dc = read(d_cell_state, offs.row, offs.row_mask, offs, CELL.cell_states)
+    unit = parameter(weights.unit, batch, offs, CELL.unit_parameters)
+    d_unit = read(out.unit, offs.row, offs.row_mask, offs, CELL.unit_parameters)
     d_matmul = [block.to(DTYPE) for block in read(None, offs.row, offs.row_mask, offs, GATES)]
     expected = tl.zeros((), tl.int64)
 
@@ -90,10 +92,11 @@ def nlm_recurrent_backward(
         step = T - 1 - done
         at, state_at = index_at(batch, seq, offs, step, CFG), index_at(batch, seq, state, step, CFG)
         z = read(saved.z, at.saved, at.live, offs, CELL.num_preacts)
-        old = read(saved.c if CELL.has_cell_state else saved.h, at.saved, at.live, offs)[0]
+        old = read(None if CFG.projects else saved.h, at.saved, at.live, offs)
+        old += read(saved.c, at.saved, at.live, offs, CELL.cell_states)
         unnormalised = read(saved.unnormalised, at.saved, at.live, offs, GATES)
         from_output = read(dy, state_at.output, state_at.live, state)[0]
-        from_cells = read(d_cells, at.output, at.live, offs)[0]
+        from_cells = read(d_cells, at.output, at.live, offs, CELL.cell_states)
 
         if CFG.does_matmul:
             later = index_at(batch, seq, grad_offs, step + 1, CFG)
@@ -104,7 +107,8 @@ def nlm_recurrent_backward(
                 if CFG.normalises:
                     rows = whole_rows(out.unnormalised, later.saved, later.live, CFG.H, GATES)
                 else:
-                    rows = whole_rows(out.z, later.saved, later.live, CFG.H, CELL.num_preacts)
+                    of_head = out.z + batch.head_start
+                    rows = whole_rows(of_head, later.saved, later.live, CFG.H, CELL.num_preacts)
                     rows = Operand(hidden_part(rows.starts, CELL), rows.mask, 1)
                 if CFG.persistent:
                     grad = matmul_resident(rows, resident_hh, RECURRENCE)[0]
@@ -137,25 +141,23 @@ def nlm_recurrent_backward(
                 grad = read(regrouped, offs.row, offs.row_mask, offs)[0]
             if not CFG.projects:
                 grad, dh = _fork(dh + grad + from_output, seq.keep_h, at, offs)
-            if CELL.has_cell_state:
-                inward, dc = _fork(dc + from_cells, seq.keep_c, at, offs)
-                if CFG.normalises:
-                    record = out.cell_norm + at.saved * 2 * CFG.H + offs.columns
-                    norm = Norm(
-                        cell_gain,
-                        cell_shift,
-                        offs.col_mask,
-                        CFG.H,
-                        record,
-                        at.present & offs.col_mask,
-                    )
-                    dz, direct = BACKWARD(z, old, grad, inward, norm)
-                else:
-                    dz, direct = BACKWARD(z, old, grad, inward, None)
-                dc += tl.where(at.carried, direct, 0.0)
-            else:
-                dz, direct = BACKWARD(z, old, grad)
-                dh += tl.where(at.carried, direct, 0.0)
+            d_new, past = (grad,), ()
+            for i in tl.static_range(len(dc)):
+                inward, passed = _fork(dc[i] + from_cells[i], seq.keep_c, at, offs)
+                d_new, past = d_new + (inward,), past + (passed,)
+            own = None
+            if CELL.traced:
+                own = Units(unit, offs.col_mask)
+            elif out.cell_norm is not None:
+                record = out.cell_norm + at.saved * 2 * CFG.H + offs.columns
+                present = at.present & offs.col_mask
+                own = Norm(cell_gain, cell_shift, offs.col_mask, CFG.H, record, present)
+            dz, direct, to_unit = BACKWARD(z, old, d_new, own)
+            direct = [tl.where(at.carried, block, 0.0) for block in direct]
+            if CELL.reads_h:
+                dh += direct[0]
+            dc = plus(past, direct[1:])
+            d_unit = plus(d_unit, [tl.where(at.live, block, 0.0) for block in to_unit])
             dz = [tl.where(at.live & offs.col_mask, block, 0.0) for block in dz]
             write(out.z, at.saved, at.present, offs, dz)
             onward = hidden_part(dz, CELL)
@@ -172,5 +174,6 @@ def nlm_recurrent_backward(
     if CFG.does_matmul if CFG.projects else CFG.does_cell:
         write(d_state, state.row, state.row_mask, state, (dh,))
     if CFG.does_cell:
-        write(d_cell_state, offs.row, offs.row_mask, offs, (dc,))
+        write(d_cell_state, offs.row, offs.row_mask, offs, dc)
+        write(out.unit, offs.row, offs.row_mask, offs, d_unit)
     assert_no_timeout(counters, expected)

@@ -1,19 +1,30 @@
 """Each cell and its derivative, as device functions of float32 blocks.
 
-    without memory   h' = forward(z, h)                dz, dh = backward(z, h, dh')
-    with memory      h', c' = forward(z, c, norm)      dz, dc = backward(z, c, dh', dc', norm)
+    state' = forward(z, state, own)
+    dz, d_state, d_unit = backward(z, state, d_state', own)
 
-z and dz are tuples of the pre-activations that `operands.Cell` describes. dh leaves out what
-reaches h through the recurrent weight.
+All but `own` are tuples of blocks. z holds the pre-activations that `operands.CellSpec` describes,
+and a state is h and then the cell states. h's gradient leaves out what reaches it through the
+recurrent weight. `own` is a normalised LSTM's `Norm`, a traced cell's `Units`, or None. d_unit has
+the gradient of each of a traced cell's parameters, not yet summed over rows.
 """
 
-from typing import Any
+import linecache
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from nlm.kernels.arithmetic import sigmoid, tanh
 from nlm.kernels.recurrent.norm import Norm, normalised, normalised_backward
+from nlm.kernels.recurrent.operands import TRACED_SOURCES
+
+
+class Units(NamedTuple):
+    """What a traced cell knows of its block's columns."""
+
+    parameters: Any  # a tuple of (1, COLUMNS)
+    col_mask: Any
 
 
 @triton.jit
@@ -22,77 +33,92 @@ def _tanh_slope(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tanh(z: tl.tuple, h: tl.tensor) -> tl.tensor:
-    return tanh(z[0])
+def _tanh(z: tl.tuple, state: tl.tuple, own: None) -> tuple:
+    return (tanh(z[0]),)
 
 
 @triton.jit
-def _tanh_backward(z: tl.tuple, h: tl.tensor, dh: tl.tensor) -> tuple:
-    return (dh * _tanh_slope(tanh(z[0])),), 0.0
+def _tanh_backward(z: tl.tuple, state: tl.tuple, d_new: tl.tuple, own: None) -> tuple:
+    return (d_new[0] * _tanh_slope(tanh(z[0])),), (0.0,), ()
 
 
 @triton.jit
-def _relu(z: tl.tuple, h: tl.tensor) -> tl.tensor:
-    return tl.where(z[0] < 0.0, 0.0, z[0])  # tl.maximum would turn a NaN into 0
+def _relu(z: tl.tuple, state: tl.tuple, own: None) -> tuple:
+    return (tl.where(z[0] < 0.0, 0.0, z[0]),)  # tl.maximum would turn a NaN into 0
 
 
 @triton.jit
-def _relu_backward(z: tl.tuple, h: tl.tensor, dh: tl.tensor) -> tuple:
-    return (tl.where(z[0] <= 0.0, 0.0, dh),), 0.0
+def _relu_backward(z: tl.tuple, state: tl.tuple, d_new: tl.tuple, own: None) -> tuple:
+    return (tl.where(z[0] <= 0.0, 0.0, d_new[0]),), (0.0,), ()
 
 
 @triton.jit
-def _sigmoid(z: tl.tuple, h: tl.tensor) -> tl.tensor:
-    return sigmoid(z[0])
+def _sigmoid(z: tl.tuple, state: tl.tuple, own: None) -> tuple:
+    return (sigmoid(z[0]),)
 
 
 @triton.jit
-def _sigmoid_backward(z: tl.tuple, h: tl.tensor, dh: tl.tensor) -> tuple:
+def _sigmoid_backward(z: tl.tuple, state: tl.tuple, d_new: tl.tuple, own: None) -> tuple:
     y = sigmoid(z[0])
-    return (dh * y * (1.0 - y),), 0.0
+    return (d_new[0] * y * (1.0 - y),), (0.0,), ()
 
 
 @triton.jit
-def _gru(z: tl.tuple, h: tl.tensor) -> tl.tensor:
+def _gru(z: tl.tuple, state: tl.tuple, own: None) -> tuple:
     new = tanh(z[2] + sigmoid(z[0]) * z[3])
-    return new + sigmoid(z[1]) * (h - new)
+    return (new + sigmoid(z[1]) * (state[0] - new),)
 
 
 @triton.jit
-def _gru_backward(z: tl.tuple, h: tl.tensor, dh: tl.tensor) -> tuple:
+def _gru_backward(z: tl.tuple, state: tl.tuple, d_new: tl.tuple, own: None) -> tuple:
+    h, dh = state[0], d_new[0]
     reset, update = sigmoid(z[0]), sigmoid(z[1])
     new = tanh(z[2] + reset * z[3])
-    d_new = dh * (1.0 - update) * _tanh_slope(new)
-    d_reset = d_new * z[3] * reset * (1.0 - reset)
+    d_inner = dh * (1.0 - update) * _tanh_slope(new)
+    d_reset = d_inner * z[3] * reset * (1.0 - reset)
     d_update = dh * (h - new) * update * (1.0 - update)
-    return (d_reset, d_update, d_new, d_new * reset), dh * update
+    return (d_reset, d_update, d_inner, d_inner * reset), (dh * update,), ()
 
 
 @triton.jit
-def _lstm(z: tl.tuple, c: tl.tensor, norm: Norm | None) -> tuple:
-    c = sigmoid(z[1]) * c + sigmoid(z[0]) * tanh(z[2])
+def _lstm(z: tl.tuple, state: tl.tuple, norm: Norm | None) -> tuple:
+    c = sigmoid(z[1]) * state[1] + sigmoid(z[0]) * tanh(z[2])
     return sigmoid(z[3]) * tanh(normalised(c, norm)), c
 
 
 @triton.jit
-def _lstm_backward(
-    z: tl.tuple, c: tl.tensor, dh: tl.tensor, dc: tl.tensor, norm: Norm | None
-) -> tuple:
+def _lstm_backward(z: tl.tuple, state: tl.tuple, d_new: tl.tuple, norm: Norm | None) -> tuple:
+    c, dh, dc = state[1], d_new[0], d_new[1]
     i, f, g, o = sigmoid(z[0]), sigmoid(z[1]), tanh(z[2]), sigmoid(z[3])
     new = f * c + i * g
     y = tanh(normalised(new, norm))
     dc += normalised_backward(dh * o * _tanh_slope(y), new, norm)
     d_i, d_f = dc * g * i * (1.0 - i), dc * c * f * (1.0 - f)
-    return (d_i, d_f, dc * i * _tanh_slope(g), dh * y * o * (1.0 - o)), dc * f
+    return (d_i, d_f, dc * i * _tanh_slope(g), dh * y * o * (1.0 - o)), (0.0, dc * f), ()
 
 
-FUNCTIONS: dict[str, tuple[Any, Any]] = {
-    "tanh": (_tanh, _tanh_backward),
-    "relu": (_relu, _relu_backward),
-    "sigmoid": (_sigmoid, _sigmoid_backward),
-    "gru": (_gru, _gru_backward),
-    "lstm": (_lstm, _lstm_backward),
-}
+class DeviceFunctions(NamedTuple):
+    forward: Any
+    backward: Any
+
+
+class _Table(dict[str, DeviceFunctions]):
+    def __missing__(self, cell: str) -> DeviceFunctions:
+        """Load a traced cell. Triton reads a function's text, which `linecache` can hold."""
+        source, path = TRACED_SOURCES[cell], f"<{cell}>"
+        linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+        module = {"__name__": cell}
+        exec(compile(source, path, "exec"), module)
+        return self.setdefault(cell, DeviceFunctions(module["forward"], module["backward"]))
+
+
+FUNCTIONS = _Table(
+    tanh=DeviceFunctions(_tanh, _tanh_backward),
+    relu=DeviceFunctions(_relu, _relu_backward),
+    sigmoid=DeviceFunctions(_sigmoid, _sigmoid_backward),
+    gru=DeviceFunctions(_gru, _gru_backward),
+    lstm=DeviceFunctions(_lstm, _lstm_backward),
+)
 
 
 @triton.jit
@@ -109,6 +135,32 @@ def times(left: tl.tuple, right: tl.tuple) -> tuple:
     for i in tl.static_range(len(left)):
         result += (left[i] * right[i],)
     return result
+
+
+@triton.jit
+def select(mask: tl.tensor, left: tl.tuple, right: tl.tuple) -> tuple:
+    result = ()
+    for i in tl.static_range(len(left)):
+        result += (tl.where(mask, left[i], right[i]),)
+    return result
+
+
+@triton.jit
+def carried_or_initial(carried: tl.tensor, c: tl.tuple, CELL: tl.constexpr) -> tuple:
+    """The cell states, back at their initial values in rows that are not `carried`."""
+    result = ()
+    for i in tl.static_range(len(c)):
+        result += (tl.where(carried, c[i], CELL.initial[1 + i]),)
+    return result
+
+
+@triton.jit
+def as_saved(z: tl.tuple, DTYPE: tl.constexpr, CELL: tl.constexpr) -> tuple:
+    """Backward runs the cell again on z as DTYPE holds it. A traced cell may have a threshold,
+    which must fall the same way both times."""
+    if CELL.traced:
+        z = [block.to(DTYPE).to(tl.float32) for block in z]
+    return z
 
 
 @triton.jit

@@ -14,7 +14,15 @@ the phases between two barriers, and its end is the barrier.
 import triton
 import triton.language as tl
 
-from nlm.kernels.recurrent.cells import plus, preactivations, times
+from nlm.kernels.recurrent.cells import (
+    Units,
+    as_saved,
+    carried_or_initial,
+    plus,
+    preactivations,
+    select,
+    times,
+)
 from nlm.kernels.recurrent.grid_barrier import arrive, assert_no_timeout, wait
 from nlm.kernels.recurrent.indexing import (
     block_offsets,
@@ -47,19 +55,22 @@ def nlm_recurrent_forward(
     """A program owns one block of the state for all of time, and keeps their h and c in registers.
 
     `states` has two copies of h. Steps write them in turn, so that one barrier a step is enough,
-    and the last step writes the first copy. `cell_state` is c, in float32, at the start and the
-    end.
+    and the last step writes the first copy. `cell_state` holds the cell states, in float32, at the
+    start and the end.
     """
     DTYPE: tl.constexpr = y.dtype.element_ty
     CELL: tl.constexpr = CFG.cell
     GATES: tl.constexpr = CELL.gates
+    INITIAL_H: tl.constexpr = CELL.initial[0]
+    # Resetting after the matmul keeps the mask's latency out of its way. That takes a zero h.
+    RESETS_FIRST: tl.constexpr = INITIAL_H != 0.0
     RECURRENCE: tl.constexpr = CFG.recurrence
     PROJECTION: tl.constexpr = CFG.projection
     group, batch = program_coordinates(first_group, T, B, N, CFG)
     units, offs, state = block_offsets(batch, seq, CFG)
     copy = CFG.directions * B.to(tl.int64) * CFG.P
 
-    w_hh = weight_slice(weights.w_hh, batch, units, GATES, CFG.P)
+    w_hh = weight_slice(weights.w_hh, batch, units, GATES, CFG.P // CFG.heads)
     if CFG.persistent:
         resident_hh = load_weights(w_hh, RECURRENCE)
     if CFG.projects:
@@ -73,20 +84,31 @@ def nlm_recurrent_forward(
     bias, gain = preactivations(b_ih, b_hh, CELL), parameter(weights.gain_hh, batch, offs, GATES)
     cell_gain = parameter(weights.gain_cell, batch, offs, 1)[0]
     cell_shift = parameter(weights.shift_cell, batch, offs, 1)[0]
+    own = None
+    if CELL.traced:
+        own = Units(parameter(weights.unit, batch, offs, CELL.unit_parameters), offs.col_mask)
+    elif CFG.normalises:
+        own = Norm(cell_gain, cell_shift, offs.col_mask, CFG.H, 0, 0)
     h = read(states + (T - first_step) % 2 * copy, state.row, state.row_mask, state)[0]
-    c = read(cell_state, offs.row, offs.row_mask, offs)[0]
+    c = read(cell_state, offs.row, offs.row_mask, offs, CELL.cell_states)
     expected = tl.zeros((), tl.int64)
 
     for step in range(first_step, T if CFG.persistent else first_step + 1):
         at, state_at = index_at(batch, seq, offs, step, CFG), index_at(batch, seq, state, step, CFG)
-        old_h = tl.where(state_at.carried, h, 0.0)
+        old_h = tl.where(state_at.carried, h, INITIAL_H)
         from_input = read(saved.z, at.saved, at.live, offs, GATES, CELL.num_preacts)
 
         if CFG.does_matmul:
             expected = wait(counters, group, expected)
-            rows = whole_rows(states + (T - step) % 2 * copy, units.row, units.row_mask, CFG.P)
+            latest = states + (T - step) % 2 * copy + batch.head_start
+            loaded = units.row_mask
+            if RESETS_FIRST:
+                loaded = index_at(batch, seq, units, step, CFG).carried
+            rows = whole_rows(latest, units.row, loaded, CFG.P)
             if CFG.single_sm:
-                from_state = matmul_registers((h,), resident_hh, RECURRENCE)
+                from_state = matmul_registers(
+                    (old_h if RESETS_FIRST else h,), resident_hh, RECURRENCE
+                )
             elif CFG.persistent:
                 from_state = matmul_resident(rows, resident_hh, RECURRENCE)
             else:
@@ -99,26 +121,19 @@ def nlm_recurrent_forward(
             if CFG.regroups:
                 expected = wait(counters, group, expected)
                 from_state = read(regrouped, offs.row, offs.row_mask, offs, GATES)
-            # Resetting after the matmul keeps the mask's latency out of its way.
-            from_state = [tl.where(at.carried, block, 0.0) for block in from_state]
+            if not RESETS_FIRST:
+                from_state = [tl.where(at.carried, block, 0.0) for block in from_state]
             if CFG.normalises:
                 write(saved.unnormalised, at.saved, at.present, offs, from_state)
                 from_state = times(standardised(from_state, offs.col_mask, CFG.H)[0], gain)
-            z = plus(preactivations(from_input, from_state, CELL), bias)
-            old_c = tl.where(at.carried, c, 0.0)
-            if CELL.has_cell_state:
-                if CFG.normalises:
-                    new_h, new_c = FORWARD(
-                        z, old_c, Norm(cell_gain, cell_shift, offs.col_mask, CFG.H, 0, 0)
-                    )
-                else:
-                    new_h, new_c = FORWARD(z, old_c, None)
-                if seq.keep_c is not None:
-                    keep = zoneout_keep(seq.keep_c, at, offs)
-                    new_c = keep * old_c + (1.0 - keep) * new_c
-                c = tl.where(at.live, new_c, c)
-            else:
-                new_h = FORWARD(z, old_h)
+            z = as_saved(plus(preactivations(from_input, from_state, CELL), bias), DTYPE, CELL)
+            old_c = carried_or_initial(at.carried, c, CELL)
+            new = FORWARD(z, (old_h,) + old_c, own)
+            new_h, new_c = new[0], new[1:]
+            if seq.keep_c is not None:
+                keep = zoneout_keep(seq.keep_c, at, offs)
+                new_c = (keep * old_c[0] + (1.0 - keep) * new_c[0],)
+            c = select(at.live, new_c, c)
             if CFG.projects:
                 new_h = tl.where(at.live & offs.col_mask, new_h, 0.0)
                 if not CFG.single_sm:
@@ -150,13 +165,13 @@ def nlm_recurrent_forward(
             write(saved.h, state_at.saved, state_at.present, state, (old_h,))
 
         if CFG.does_cell:
-            write(cells, at.output, at.present, offs, (tl.where(at.live, c, 0.0),))
-            write(saved.c, at.saved, at.present, offs, (old_c,))
+            write(cells, at.output, at.present, offs, [tl.where(at.live, each, 0.0) for each in c])
+            write(saved.c, at.saved, at.present, offs, old_c)
             if saved.h is not None:
                 write(saved.z, at.saved, at.live, offs, z)
 
     if CFG.single_sm:
         write(states, state.row, state.row_mask, state, (h,))
     if CFG.does_cell:
-        write(cell_state, offs.row, offs.row_mask, offs, (c,))
+        write(cell_state, offs.row, offs.row_mask, offs, c)
     assert_no_timeout(counters, expected)

@@ -2,6 +2,9 @@
 
 Steps count in the order of work. A reverse direction starts each row at its own last token, so in
 both directions a row is live from step 0 until its length.
+
+With several heads the recurrent weight is block-diagonal. A program's columns then lie within one
+head, and its matmul reduces over that head's units alone.
 """
 
 from typing import Any, NamedTuple
@@ -20,6 +23,8 @@ class Batch(NamedTuple):
     direction: Any
     first: Any  # the tile's first row
     rank: Any  # this program's number in its group
+    head_start: Any  # the first unit of its head
+    rank_in_head: Any
 
 
 class Offsets(NamedTuple):
@@ -70,10 +75,16 @@ def _offsets(
 def block_offsets(batch: Batch, seq: tl.tuple, CFG: tl.constexpr) -> tuple:
     """The program's blocks: in matmuls of H columns, at the cell, and in h.
 
-    They are the same unless a layer normalises, which takes whole rows, or projects.
+    They are the same unless the cell takes whole rows, to sum over units, or the layer projects.
     """
     rows = indices(0, CFG.rows)
-    units = _offsets(batch, seq, rows, indices(batch.rank * CFG.units, CFG.units), CFG.H, CFG)
+    in_head = indices(batch.rank_in_head * CFG.units, CFG.units)
+    units = _offsets(batch, seq, rows, in_head, CFG.H // CFG.heads, CFG)
+    if CFG.heads > 1:
+        columns = batch.head_start + units.columns
+        units = Offsets(
+            units.b, units.row, units.row_mask, units.length, columns, units.col_mask, CFG.H
+        )
     cell = units
     if CFG.regroups:
         own = indices(batch.rank * CFG.cell_rows, CFG.cell_rows)
@@ -191,7 +202,16 @@ def weight_slice(
 def program_coordinates(
     first_group: tl.tensor, T: tl.tensor, B: tl.tensor, N: tl.tensor, CFG: tl.constexpr
 ) -> tuple:
-    """A group is the programs that share one direction of one batch tile."""
+    """A group is the programs that share one direction of one batch tile, and one head unless the
+    cell takes whole rows."""
     group = first_group + (tl.program_id(0) // CFG.group_size).to(tl.int64)
     rank = tl.program_id(0) % CFG.group_size
-    return group, Batch(T, B, N, group % CFG.directions, group // CFG.directions * CFG.rows, rank)
+    direction, tile, head, rank_in_head = group % CFG.directions, group // CFG.directions, 0, rank
+    if CFG.heads > 1:
+        if CFG.regroups:
+            PER_HEAD: tl.constexpr = CFG.group_size // CFG.heads
+            head, rank_in_head = rank // PER_HEAD, rank % PER_HEAD
+        else:
+            tile, head = tile // CFG.heads, tile % CFG.heads
+    head_start = head * (CFG.H // CFG.heads)
+    return group, Batch(T, B, N, direction, tile * CFG.rows, rank, head_start, rank_in_head)

@@ -28,6 +28,7 @@ class MatmulConfig:
     prefetch: int = 0  # chunks of the operand in flight while resident weights multiply
     staged: int = 1  # chunks in shared memory at once, which share a pair of barriers
     merges_gates: bool = True  # whether shared memory has room for all the gates' parts at once
+    masked_rows: float = 0.0  # what they hold: the initial h, where a reset masks them
 
 
 class Operand(NamedTuple):
@@ -49,8 +50,9 @@ def _chunk(
     mask = operand.mask
     if MM.K % MM.block_k != 0:
         mask = mask & (k < MM.K)
+    OTHER: tl.constexpr = MM.masked_rows if AXIS == -1 else 0.0
     # Operands that other programs wrote must not come from this SM's cache.
-    return tl.load(operand.starts[which] + k * operand.step, mask, 0.0, cache_modifier=".cg")
+    return tl.load(operand.starts[which] + k * operand.step, mask, OTHER, cache_modifier=".cg")
 
 
 @triton.jit

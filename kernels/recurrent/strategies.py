@@ -16,7 +16,7 @@ import torch
 
 from nlm.kernels.recurrent import grid_barrier
 from nlm.kernels.recurrent.matmul import MatmulConfig
-from nlm.kernels.recurrent.operands import CELLS, MULTI_SM, PER_STEP, SINGLE_SM, Cell
+from nlm.kernels.recurrent.operands import CELLS, MULTI_SM, PER_STEP, SINGLE_SM, CellSpec
 from nlm.kernels.runtime.gpus import KIB, GPUSpec
 from nlm.kernels.runtime.launch import cdiv, power_of_two
 from nlm.kernels.runtime.tiles import Choice, Problem, Settings, Tile, preferred, row_class
@@ -37,16 +37,26 @@ class Shape(NamedTuple):
     directions: int
     normalises: bool
     batch_first: bool
+    heads: int = 1  # blocks on the diagonal of each gate's recurrent weight
+
+    @property
+    def head_size(self) -> int:
+        return self.H // self.heads
+
+    @property
+    def heads_in_group(self) -> int:
+        """Heads have nothing to exchange, unless the cell sums over all their units."""
+        return self.heads if CELLS[self.cell].sums_units else 1
 
     def problem(self, backward: bool = False) -> Problem:
         name = f"{self.cell}-layer-{'backward' if backward else 'forward'}"
-        return Problem(name, self.dtype, row_class(self.B), self.H)
+        return Problem(name, self.dtype, row_class(self.B), self.head_size)
 
     def groups(self, tile: Tile) -> int:
-        return self.directions * cdiv(self.B, tile.block_m)
+        return self.directions * cdiv(self.B, tile.block_m) * self.heads // self.heads_in_group
 
     def group_size(self, tile: Tile) -> int:
-        return cdiv(self.H, tile.block_n)
+        return cdiv(self.head_size, tile.block_n) * self.heads_in_group
 
     def outputs(self, tile: Tile) -> int:
         """A program's columns of h."""
@@ -68,7 +78,7 @@ def groups_at_once(gpu: GPUSpec, shape: Shape, tile: Tile) -> int:
 
 def _spare_bytes(gpu: GPUSpec, shape: Shape, tile: Tile) -> int:
     """An estimate of the shared memory that a resident tile's weights leave."""
-    H, P = (cdiv(size, tile.block_k) * tile.block_k for size in (shape.H, shape.P))
+    H, P = (cdiv(size // shape.heads, tile.block_k) * tile.block_k for size in (shape.H, shape.P))
     if strategy_of(tile) == SINGLE_SM:
         P = shape.outputs(tile)
     gates, projects = CELLS[shape.cell].gates, shape.P != shape.H
@@ -84,7 +94,7 @@ def _chunk_bytes(shape: Shape, tile: Tile) -> int:
 def candidates(gpu: GPUSpec, shape: Shape) -> list[Tile]:
     """The tiles that suit the GPU's limits, best first. The last are per-step, and always do."""
     gates, size = CELLS[shape.cell].gates, shape.dtype.itemsize
-    whole = power_of_two(shape.H, 16)
+    whole = power_of_two(shape.head_size, 16)
     single_sm = Tile(16, whole, whole, num_warps=8 if whole > 64 else 4, num_stages=1, persistent=1)
 
     def waves(tile: Tile) -> int:
@@ -98,7 +108,7 @@ def candidates(gpu: GPUSpec, shape: Shape) -> list[Tile]:
         for rows in (16, 32)
         for units in (8, 16, 32)
         # Each warp has accumulators of its own for the whole tile.
-        if gates * rows * units <= 2048 and units < shape.H and (rows == 16 or shape.B > 16)
+        if gates * rows * units <= 2048 and units < shape.head_size and (rows == 16 or shape.B > 16)
     ]
     multi_sm = sorted((tile for tile in multi_sm if waves(tile) <= MAX_WAVES), key=waves)
     if not gpu.is_amd:  # half the rows halve what each SM reads in a step, and need twice the SMs
@@ -106,7 +116,7 @@ def candidates(gpu: GPUSpec, shape: Shape) -> list[Tile]:
         multi_sm += [tile for tile in halves if waves(tile) == 1]
     resident = [
         tile
-        for tile in (single_sm, *multi_sm)
+        for tile in [single_sm] * (shape.heads_in_group == 1) + multi_sm
         if _spare_bytes(gpu, shape, tile) >= 2 * _chunk_bytes(shape, tile)
     ]
 
@@ -131,9 +141,10 @@ def tiles_for(gpu: GPUSpec, shape: Shape, backward: bool) -> list[Tile]:
 class KernelConfig:
     """Everything that the time loop's kernel is compiled for."""
 
-    cell: Cell
+    cell: CellSpec
     H: int
     P: int
+    heads: int
     directions: int
     batch_first: bool
     normalises: bool
@@ -164,7 +175,7 @@ def options_for(gpu: GPUSpec, tile: Tile, phases: KernelConfig) -> dict[str, int
 
 
 def _matmul_over_hidden(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) -> MatmulConfig:
-    plain = MatmulConfig(shape.H, tile.block_k, tile.split_k, shape.precision)
+    plain = MatmulConfig(shape.head_size, tile.block_k, tile.split_k, shape.precision)
     if strategy_of(tile) != MULTI_SM:
         return plain
     results = 1 if backward else CELLS[shape.cell].gates
@@ -183,11 +194,17 @@ def _matmul_over_hidden(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) 
 def launches(gpu: GPUSpec, shape: Shape, tile: Tile, backward: bool) -> tuple[KernelConfig, ...]:
     """The launches of one step, or the one launch of all."""
     single_sm, projects = strategy_of(tile) == SINGLE_SM, shape.P != shape.H
-    regroups, group_size = shape.normalises and not single_sm, shape.group_size(tile)
+    cell, group_size = CELLS[shape.cell], shape.group_size(tile)
+    regroups = (shape.normalises or cell.sums_units) and not single_sm
     over_H = _matmul_over_hidden(gpu, shape, tile, backward)
-    over_P = replace(over_H, K=shape.P, block_k=shape.outputs(tile) if single_sm else tile.block_k)
+    over_P = replace(
+        over_H,
+        K=shape.P // shape.heads,
+        block_k=shape.outputs(tile) if single_sm else tile.block_k,
+        masked_rows=cell.initial[0],
+    )
     every = KernelConfig(
-        CELLS[shape.cell], shape.H, shape.P, shape.directions, shape.batch_first,
+        cell, shape.H, shape.P, shape.heads, shape.directions, shape.batch_first,
         shape.normalises, projects, bool(tile.persistent), single_sm, regroups, group_size,
         tile.block_m, tile.block_n, shape.outputs(tile),
         power_of_two(cdiv(tile.block_m, group_size), 1), power_of_two(shape.H, 16),

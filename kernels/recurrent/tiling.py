@@ -10,6 +10,7 @@ from nlm.kernels.recurrent.matmul import MatmulConfig
 from nlm.kernels.recurrent.operands import CELLS
 from nlm.kernels.runtime import tiles
 from nlm.kernels.runtime.gpus import KIB, GPUSpec
+from nlm.kernels.runtime.launch import power_of_two
 from nlm.kernels.runtime.tiles import Choice, Problem, Settings, Tile, row_class
 
 ELMAN = "elman"  # what tuned tables call the cells of one gate
@@ -37,6 +38,18 @@ def candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
     return (shared, broad, *rest) if gated else (broad, shared, *rest)
 
 
+def _traced_candidates(gpu: GPUSpec, problem: Problem) -> tuple[Tile, ...]:
+    """A traced cell may need whole rows, or have more gates than those tiles leave room for."""
+    spec = CELLS[problem.kernel]
+    if spec.sums_units:
+        return (Tile(16, power_of_two(problem.depth, 16), 16, num_warps=8, num_stages=1),)
+    shallower = power_of_two(spec.gates, 4) // 4
+    return tuple(
+        replace(tile, block_k=max(tile.block_k // shallower, 16 * tile.split_k))
+        for tile in candidates(gpu, problem)
+    )
+
+
 class Route(NamedTuple):
     choice: Choice
     over_D: MatmulConfig
@@ -50,14 +63,17 @@ def choose(
     dtypes: tuple[torch.dtype, ...],
     B: int,
     D: int,
-    H: int,
+    head_size: int,
     precision: str,
     settings: Settings,
 ) -> Route:
-    kernel = ELMAN if CELLS[cell].gates == 1 else cell
+    spec = CELLS[cell]
+    kernel = ELMAN if spec.gates == 1 and not spec.traced else cell
     # Under autocast the operands differ, and the widest decides what fits in shared memory.
     dtype = dtypes[0] if len(set(dtypes)) == 1 else torch.float32
-    choice = tiles.choose(candidates, settings.gpu, Problem(kernel, dtype, row_class(B), H))
+    problem = Problem(kernel, dtype, row_class(B), head_size)
+    choice = tiles.choose(_traced_candidates if spec.traced else candidates, settings.gpu, problem)
     tile = choice.tile
-    over_D, over_H = (MatmulConfig(K, tile.block_k, tile.split_k, precision) for K in (D, H))
+    over_D = MatmulConfig(D, tile.block_k, tile.split_k, precision)
+    over_H = replace(over_D, K=head_size, masked_rows=spec.initial[0])
     return Route(choice, over_D, over_H, tile.options(settings.gpu))

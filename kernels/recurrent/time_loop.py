@@ -33,6 +33,7 @@ class LayerGradients(NamedTuple):
     unnormalised: Tensor | None
     projected: Tensor | None  # dh before zoneout
     cell_norm: Tensor | None  # each token's share of the gain's gradient, then of the shift's
+    unit: Tensor | None  # by row, not by token: float32 sums over time, which start at zero
 
 
 def shape_of(layer: Layer) -> strategies.Shape:
@@ -41,8 +42,9 @@ def shape_of(layer: Layer) -> strategies.Shape:
     precision = dot_precision(dtype, in_layer=True)
     normalises = layer.weights.gain_hh is not None
     return strategies.Shape(
-        layer.cell, dtype, precision, B, H, P, directions, normalises, layer.batch_first
-    )
+        layer.cell, dtype, precision, B, H, P, directions, normalises, layer.batch_first,
+        layer.heads,
+    )  # fmt: skip
 
 
 def disable_multi_sm(device: torch.device, why: str) -> None:
@@ -93,6 +95,10 @@ def _run(
     raise RuntimeError(f"no recurrent kernel for {shape} fits the shared memory of {gpu.name}")
 
 
+def _regroups(layer: Layer) -> bool:
+    return layer.weights.gain_hh is not None or CELLS[layer.cell].sums_units
+
+
 def _scratch(layer: Layer, wanted: bool, blocks: int, dtype: torch.dtype) -> Tensor | None:
     size = (*layer.h.shape[:2], blocks * layer.H)
     return torch.empty(size, dtype=dtype, device=layer.x.device) if wanted else None
@@ -113,13 +119,13 @@ def recurrent_forward(
         if layer.c is None
         else layer.c.new_empty(layer.c.shape, dtype=torch.float32).copy_(layer.c)
     )
-    regrouped = _scratch(layer, weights.gain_hh is not None, CELLS[layer.cell].gates, torch.float32)
+    regrouped = _scratch(layer, _regroups(layer), CELLS[layer.cell].gates, torch.float32)
     unprojected = _scratch(layer, weights.w_hr is not None, 1, dtype)
     operands = (
         layer.T, layer.h.shape[1], saved.z.shape[1], weights, layer.seq, saved, states, cell_state,
         y, cells, regrouped, unprojected,
     )  # fmt: skip
-    _run(nlm_recurrent_forward, layer, operands, FUNCTIONS[layer.cell][0], False, allowed)
+    _run(nlm_recurrent_forward, layer, operands, FUNCTIONS[layer.cell].forward, False, allowed)
     return states[0], cell_state
 
 
@@ -136,12 +142,12 @@ def recurrent_backward(
     `states` are the float32 gradients of the final h and c, and become those of the initial ones.
     """
     w = layer.weights
-    regrouped = _scratch(layer, w.gain_hh is not None, 1, torch.float32)
+    regrouped = _scratch(layer, _regroups(layer), 1, torch.float32)
     # Tensor cores take a weight best with its reduced axis contiguous, and every step reads it.
-    w_hh = w.w_hh.unflatten(1, (CELLS[layer.cell].gates, -1)).mT.contiguous()
+    w_hh = w.w_hh.unflatten(1, (CELLS[layer.cell].gates * layer.heads, -1)).mT.contiguous()
     w_hr = None if w.w_hr is None else w.w_hr.mT.contiguous()
     operands = (
         layer.T, layer.h.shape[1], saved.z.shape[1], w._replace(w_hh=w_hh, w_hr=w_hr), layer.seq,
         saved, *states, *upstream, out, regrouped,
     )  # fmt: skip
-    _run(nlm_recurrent_backward, layer, operands, FUNCTIONS[layer.cell][1], True, allowed)
+    _run(nlm_recurrent_backward, layer, operands, FUNCTIONS[layer.cell].backward, True, allowed)

@@ -14,7 +14,8 @@ from nlm.functional.head.arguments import budget_in_bytes, check_sample_fraction
 from nlm.integrations import heads, huggingface, loss_module, trl_head
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
 from nlm.layers.deferred import DeferredLinear
-from nlm.layers.recurrent import GRU, LSTM, RNN
+from nlm.layers.recurrent import GRU, LSTM, RNN, RecurrentBase
+from nlm.layers.subclasses import make_subclass
 
 OURS: dict[type[nn.Module], type[nn.Module]] = {nn.RNN: RNN, nn.GRU: GRU, nn.LSTM: LSTM}
 OURS |= {nn.RNNCell: RNNCell, nn.GRUCell: GRUCell, nn.LSTMCell: LSTMCell}
@@ -44,6 +45,7 @@ def convert(
     memory_budget: int | str | None = None,
     strict: bool | _Default = KEEP,
     sampled_backward: float | None | _Default = KEEP,
+    subclass: bool = False,
 ) -> M:
     """Move `model` to nlm's layers, in place, and return it.
 
@@ -51,6 +53,9 @@ def convert(
     name, or several, and each becomes a `DeferredLinear`. A Hugging Face model needs no `head`: it
     defers its logits in every call that has labels. `memory_budget` and `sampled_backward` go to
     `linear_cross_entropy`. Modules stay the same objects, with their parameters, hooks and mode.
+
+    With `subclass`, each `RNN`, `GRU` and `LSTM` is also an instance of torch.nn's, for code that
+    tests that. `torch.compile` then breaks its graph at them, as it does at torch.nn's.
 
     The "nlm" logger tells what was changed, and warns of what was left. With `strict`, anything
     that would be left raises `ValueError` and nothing is changed, and a training step that is not
@@ -78,7 +83,7 @@ def convert(
     left, has_head = [], False
     for path, module in model.named_modules():
         name = f"{path or 'the model'} ({type(module).__name__})"
-        if issubclass(type(module), tuple(OURS)):
+        if issubclass(type(module), tuple(OURS)) and not isinstance(module, RecurrentBase):
             why, change = _why_not(module, OURS), functools.partial(_swap, module)
         elif module in chosen or type(module) in (loss_module.THEIRS, *HEADS.values()):
             why, change = _why_not(module, HEADS), functools.partial(_fuse, module, given)
@@ -102,6 +107,8 @@ def convert(
     for name, each in changes.items():
         each()
         log.info("nlm converted %s", name)
+    for module in model.modules() if subclass else ():
+        make_subclass(module)
     for text in left:
         log.warning("nlm left %s", text)
     if has_head and trl_head.is_bypassed():

@@ -6,8 +6,10 @@ from torch import nn
 
 from nlm.integrations import recorder
 from nlm.integrations.convert import HEADS, OURS
+from nlm.layers.subclasses import SUBCLASSES
 
 THEIRS = {ours: theirs for theirs, ours in (OURS | HEADS).items()}
+THEIRS |= {subclass: THEIRS[ours] for ours, subclass in SUBCLASSES.items()}
 OPTIONS = ("layer_norm", "zoneout", "weight_dropout")
 
 M = TypeVar("M", bound=nn.Module)

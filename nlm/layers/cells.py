@@ -52,14 +52,14 @@ class _Cell(NotScriptable, nn.RNNCellBase):
 
 
 def _norm_names(cell: str) -> tuple[str, ...]:
-    return ("gain_ih", "gain_hh", *("gain_cell", "shift_cell") * CELLS[cell].has_cell_state)
+    return ("gain_ih", "gain_hh", *("gain_cell", "shift_cell") * CELLS[cell].cell_states)
 
 
 class RNNCell(_Cell):
     """`torch.nn.RNNCell` on `rnn_step`, with "sigmoid" as a third nonlinearity.
 
     `cell(input, hx)` takes (B, D) and (B, H), or (D,) and (H,), and gives the next state. A row
-    whose `resets` is true starts from zeros. `layer_norm` is as in `LSTM`.
+    whose `resets` is not zero starts from zeros. `layer_norm` is as in `LSTM`.
 
     >>> cell, h = RNNCell(8, 32), None
     >>> for x in torch.randn(10, 4, 8):

@@ -49,8 +49,8 @@ def has_wide_c(hx: Any) -> bool:
     return isinstance(hx, tuple | list) and hx[0].dtype != hx[-1].dtype
 
 
-class Recurrent(NotScriptable, nn.RNNBase):
-    """Layers of any cell. The compiler would refuse a subclass of `nn.LSTM` or its kin."""
+class RecurrentBase(NotScriptable, nn.RNNBase):
+    """Layers of the named cell. The compiler would refuse a subclass of `nn.LSTM` or its kin."""
 
     def __init__(
         self,
@@ -62,13 +62,14 @@ class Recurrent(NotScriptable, nn.RNNBase):
         **kwargs: Any,
     ) -> None:
         check_flag("layer_norm", layer_norm)
-        if CELLS[cell].has_cell_state and isinstance(zoneout, tuple | list) and len(zoneout) == 2:
+        if CELLS[cell].cell_states and isinstance(zoneout, tuple | list) and len(zoneout) == 2:
             zoneout = (_rate("zoneout[0]", zoneout[0]), _rate("zoneout[1]", zoneout[1]))
         else:
             zoneout = _rate("zoneout", zoneout)
         weight_dropout = _rate("weight_dropout", weight_dropout)
         self.cell = cell  # torch.nn's constructor calls `flatten_parameters`
-        super().__init__(MODES.get(cell, "RNN_TANH"), *args, **kwargs)
+        # In `subclasses.py`, `super()` would lead to nn.LSTM, which takes no mode.
+        nn.RNNBase.__init__(self, MODES.get(cell, "RNN_TANH"), *args, **kwargs)
         self.layer_norm = layer_norm
         self.zoneout, self.weight_dropout = zoneout, weight_dropout
 
@@ -78,11 +79,14 @@ class Recurrent(NotScriptable, nn.RNNBase):
                 setattr(
                     self, name, nn.Parameter(self.get_parameter("weight_ih_l0").new_empty(shape))
                 )
-                initialise(name, getattr(self, name), self.hidden_size)
+                self._initialise(name, getattr(self, name))
+
+    def _initialise(self, name: str, parameter: Tensor) -> None:
+        initialise(name, parameter, self.hidden_size)
 
     def reset_parameters(self) -> None:
         for name, parameter in self.named_parameters():
-            initialise(name, parameter, self.hidden_size)
+            self._initialise(name, parameter)
 
     def flatten_parameters(self) -> None:
         """Pack the weights for cuDNN, which only the fallback calls."""
@@ -98,7 +102,7 @@ class Recurrent(NotScriptable, nn.RNNBase):
     def _stack(self) -> Stack:
         zoneout = self.zoneout
         if not isinstance(zoneout, tuple):
-            zoneout = (zoneout, zoneout if CELLS[self.cell].has_cell_state else 0.0)
+            zoneout = (zoneout, zoneout if CELLS[self.cell].cell_states else 0.0)
         return Stack(
             self.cell, self.num_layers, 1 + bool(self.bidirectional), self.input_size,
             self.hidden_size, self.proj_size or self.hidden_size, self.bias, self.layer_norm,
@@ -141,7 +145,7 @@ class Recurrent(NotScriptable, nn.RNNBase):
         return self._run(input, hx, lengths, resets, False)
 
 
-class RNN(Recurrent):
+class RNN(RecurrentBase):
     """`torch.nn.RNN`, with the further options of `LSTM`.
 
     `layer(input, hx)` takes (T, B, D) and (layers · directions, B, H). It gives the output,
@@ -178,7 +182,7 @@ class RNN(Recurrent):
         self.nonlinearity = nonlinearity
 
 
-class GRU(Recurrent):
+class GRU(RecurrentBase):
     """`torch.nn.GRU`, with the further options of `LSTM`. Its shapes are those of `RNN`.
 
     >>> resets = torch.zeros(10, 4, dtype=torch.bool)
@@ -211,14 +215,15 @@ class GRU(Recurrent):
         )  # fmt: skip
 
 
-class LSTM(Recurrent):
+class LSTM(RecurrentBase):
     """`torch.nn.LSTM`, with layer normalisation, zoneout and dropout on the recurrent weight.
 
     `layer(input, (h, c))` takes (T, B, D) and two of (layers · directions, B, H). It gives the
     output, (T, B, directions · H), and the final (h, c). c may be float32 in a 16-bit layer.
 
-    `lengths`, B integers, end rows early. `resets`, booleans (T, B), zero a row's state before a
-    step. `return_cells` adds a third result: every c, as (layers, T, B, directions · H).
+    `lengths`, B integers, end rows early. Where `resets`, (T, B), is not zero, a row's state is
+    zeroed before the step. `return_cells` adds a third result: every c, as
+    (layers, T, B, directions · H).
 
     >>> lstm, x = LSTM(8, 32, layer_norm=True), torch.randn(10, 2, 8)
     >>> output, (h, c) = lstm(x, lengths=[3, 10])

@@ -15,7 +15,7 @@ from nlm.models.stacks import Stack
 from nlm.models.windows import Convolutions, Sum, Window
 
 COMPOSITIONS = {"sum": Sum, "window": Window, "cnn": Convolutions}
-COMPOSITIONS |= dict.fromkeys(("rnn", "gru", "lstm"), Recurrence)
+COMPOSITIONS |= dict.fromkeys(("rnn", "gru", "lstm", "slstm"), Recurrence)
 COMPOSITIONS |= dict.fromkeys(("mamba", "transformer"), Stack)
 CHOICES_OF_ACTIVATION: dict[str, tuple[str, ...]] = {"rnn": ("tanh", "relu", "sigmoid")}
 CHOICES_OF_ACTIVATION |= dict.fromkeys(("window", "cnn", "transformer"), ACTIVATIONS)

@@ -1,8 +1,12 @@
-"""Elman, GRU and LSTM compositions."""
+"""Elman, GRU, LSTM and sLSTM compositions."""
+
+import functools
+from typing import Any
 
 from torch import Tensor, nn
 
-from nlm.layers.recurrent import Recurrent
+from nlm.layers.recurrent import RecurrentBase
+from nlm.layers.traced import SLSTM
 from nlm.models.architecture import Architecture
 from nlm.models.composition import Composition, State
 
@@ -12,8 +16,9 @@ class Recurrence(Composition):
         super().__init__()
         self.width, self.dropout = a.hidden, nn.Dropout(a.dropout)
         cell = (a.activation or "tanh") if a.model == "rnn" else a.model
-        self.layers = Recurrent(
-            cell, a.features, a.hidden, a.layers, bias=a.bias, batch_first=True,
+        kind: Any = SLSTM if cell == "slstm" else functools.partial(RecurrentBase, cell)
+        self.layers = kind(
+            a.features, a.hidden, a.layers, bias=a.bias, batch_first=True,
             dropout=a.dropout if a.layers > 1 else 0.0,
         )  # fmt: skip
 

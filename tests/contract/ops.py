@@ -1,14 +1,16 @@
 """The ops under contract. A new op joins the whole suite with one entry in OPS."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import pytest
 import torch
 
+import nlm
 from nlm import functional
 from nlm.functional.backends import HAS_TRITON
 from nlm.functional.head import memory, route
@@ -19,6 +21,7 @@ from nlm.functional.recurrent.stack import Stack, run_stack
 from nlm.kernels.runtime.tiles import force
 from nlm.reference import exact, mixing, sequences
 from tests.conftest import forget_routes
+from tests.layers import cells
 
 KEEP = (Plan.KEEP_EXPONENTIALS, Plan.KEEP_LOGITS)
 CHUNKED, RECOMPUTE = (Plan.CHUNKED,), (Plan.RECOMPUTE,)
@@ -225,13 +228,15 @@ class Layers(Op):
             has("zoneout", (0, 0)),
         )
 
+    def cell_states(self, *shape):
+        return {"cx": torch.randn(shape)} if self.function == "lstm" else {}
+
     def tensors(self, route, dtype=torch.float32, size=(11, 24, 75), spread=3.0):
         B, D, H = min(size[0], self.most[0]), max(size[1], 1), min(max(size[2], 1), self.most[1])
         stack = self.stack(D, H)
         states = stack.layers * stack.directions
         tensors = {"input": torch.randn(B, self.T, D), "hx": torch.randn(states, B, stack.P)}
-        if self.function == "lstm":
-            tensors["cx"] = torch.randn(states, B, H)
+        tensors |= self.cell_states(states, B, H)
         for name, shape in stack.shapes().items():
             # Normalised gates do not feel the weights' scale, and a steep recurrence is chaotic.
             scale = min(spread, 2) / sum(shape[1:], D) ** 0.5 if len(shape) == 2 else spread / 16
@@ -271,6 +276,48 @@ class Layers(Op):
 
     def planning(self):
         return contextlib.nullcontext() if self.plan is None else with_strategy(*self.plan)
+
+
+@cache
+def traced_layer(name, D, H, **options):
+    return nlm.Recurrent(cells.cell(name), D, H, batch_first=True, device="meta", **options)
+
+
+@dataclass(frozen=True)
+class TracedLayers(Layers):
+    """`nlm.Recurrent` of a cell in tests/layers/cells.py, with as many `heads` as divide H."""
+
+    def layer(self, D, H, bias=True):
+        heads = math.gcd(H, self.options.get("heads", 1))
+        return traced_layer(self.function, D, H, **self.options | {"heads": heads, "bias": bias})
+
+    def stack(self, D, H):
+        return self.layer(D, H)._stack()
+
+    def cell_states(self, count, B, H):
+        """Side by side. They are positive, since some cells divide by one."""
+        parts = cells.DEFINITIONS[self.function].get("states", 1) - 1
+        return {"cx": torch.rand(count, B, parts * H) + 0.5} if parts else {}
+
+    def formula(self, module=functional):
+        if module is not functional:
+            has = cells.DEFINITIONS[self.function].get
+            initial = has("initial", (0,) * has("states", 1))
+            cell = sequences.Formula(
+                has("function"), initial, has("separate_gates", 0), has("parameters", ())
+            )
+            cell = sequences.SLSTM if self.function == "slstm" else cell
+            return partial(sequences.layers, cell, batch_first=True)
+
+        def layers(input, hx, cx=None, lengths=None, resets=None, **parameters):
+            layer = self.layer(input.shape[-1], hx.shape[-1], "bias_ih_l0" in parameters)
+            state = hx if cx is None else (hx, *cx.split(hx.shape[-1], -1))
+            output, state = torch.func.functional_call(
+                layer, parameters, (input, state, lengths, resets)
+            )
+            return output, *([state] if cx is None else state)
+
+        return layers
 
 
 @dataclass(frozen=True)
@@ -328,6 +375,7 @@ GRU = Layers(
 LSTM = Layers("lstm", None, "nlm_recurrent_forward")
 EVERY_OPTION = dict(layer_norm=True, zoneout=(0.25, 0.125), proj_size=True, return_cells=True)
 FULL_LSTM = replace(GRU, function="lstm").given(**EVERY_OPTION)
+SLSTM = TracedLayers("slstm", None, "nlm_recurrent_forward", {"heads": 3}, marks=GRU.marks)
 
 GATED = Mixing("gated_linear", gated_tensors, "nlm_gated_linear")
 WINDOW = Mixing("window_linear", window_tensors, "nlm_window_linear")
@@ -361,7 +409,7 @@ KLS = {
 STEPS = {f"step-{f}": STEP.given(nonlinearity=f) for f in ("tanh", "relu", "sigmoid")}
 STEPS |= {"step-gru": GRU_STEP, "step-lstm": LSTM_STEP}
 # tests/kernels/test_strategies.py has each cell and option in each strategy.
-LAYERS = {"layers-rnn": RNN, "layers-gru": GRU, "layers-lstm": LSTM}
+LAYERS = {"layers-rnn": RNN, "layers-gru": GRU, "layers-lstm": LSTM, "layers-slstm": SLSTM}
 OPS = HEADS | KLS | {"topk": TOPK} | STEPS | LAYERS | MIXING
 # One of each function, for checks that do not depend on the plan or the options.
 FUNCTIONS = {

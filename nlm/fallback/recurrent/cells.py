@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 
 from nlm.common.gemm import acc_dtype
 from nlm.fallback.modes import without_autocast
-from nlm.kernels.recurrent.operands import CELLS, Cell, Step
+from nlm.kernels.recurrent.operands import CELLS, CellSpec, Step
 from nlm.torch_private import transforming
 
 ELMAN = {"tanh": torch.tanh_, "relu": torch.relu_, "sigmoid": torch.sigmoid_}
@@ -33,9 +33,11 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "gru": _gru,
     "lstm": _lstm,
 }
+# Each traced cell's own function, of z, the state and its parameters.
+TRACED_FORMULAS: dict[str, Callable[..., Sequence[Tensor]]] = {}
 
 
-def preactivations(from_input: Tensor, from_state: Tensor, cell: Cell) -> Sequence[Tensor]:
+def preactivations(from_input: Tensor, from_state: Tensor, cell: CellSpec) -> Sequence[Tensor]:
     def gates(blocks: Tensor) -> tuple[Tensor, ...]:
         return blocks.unflatten(-1, (cell.gates, blocks.shape[-1] // cell.gates)).unbind(-2)
 
@@ -50,17 +52,18 @@ def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.to(dtype).to(acc_dtype(dtype))
 
 
-def step_forward(step: Step, cell: str, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The new h, in `dtype`, and the new c, in its own."""
-    x, h, c, w_ih, w_hh, b_ih, b_hh, resets = step
+def step_forward(step: Step, cell: str, dtype: torch.dtype) -> Sequence[Tensor]:
+    """A built-in cell's new h, in `dtype`, and any new c, in its own."""
+    x, h, cell_states, w_ih, w_hh, b_ih, b_hh, resets, _ = step
+    c = cell_states[0] if cell_states else None
     if resets is not None:
         h = h.masked_fill(resets[:, None], 0)
         c = None if c is None else c.masked_fill(resets[:, None], 0)
     if cell in ELMAN:  # `linear` applies autocast by itself
-        return ELMAN[cell](linear(x, w_ih, b_ih) + linear(h, w_hh, b_hh)), None
+        return [ELMAN[cell](linear(x, w_ih, b_ih) + linear(h, w_hh, b_hh))]
     if x.dtype == dtype == acc_dtype(dtype) and h.shape[1] > 0 and not transforming():
         if cell == "gru":
-            return torch.gru_cell(x, h, w_ih, w_hh, b_ih, b_hh), None
+            return [torch.gru_cell(x, h, w_ih, w_hh, b_ih, b_hh)]
         if cell == "lstm" and c is not None and c.dtype == dtype:
             return torch.lstm_cell(x, (h, c), w_ih, w_hh, b_ih, b_hh)
     with without_autocast(x):
@@ -69,6 +72,6 @@ def step_forward(step: Step, cell: str, dtype: torch.dtype) -> tuple[Tensor, Ten
         from_state = linear(h, w_hh) + (0 if b_hh is None else b_hh)
         z = preactivations(from_input, from_state, CELLS[cell])
         if c is None:
-            return FORMULAS[cell](z, h).to(dtype), None
+            return [FORMULAS[cell](z, h).to(dtype)]
         new_h, new_c = FORMULAS[cell](z, c.to(x.dtype), lambda same: same)
         return new_h.to(dtype), new_c.to(c.dtype)

@@ -1,6 +1,7 @@
 """One layer with any options, as a loop over time that rounds where the kernels do."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.nn.functional import layer_norm, linear
 
 from nlm.common.gemm import acc_dtype
 from nlm.fallback.modes import without_autocast
-from nlm.fallback.recurrent.cells import FORMULAS, preactivations, rounded
+from nlm.fallback.recurrent.cells import FORMULAS, TRACED_FORMULAS, preactivations, rounded
 from nlm.kernels.recurrent.operands import CELLS, NORM_EPSILON, Layer, Weights
 
 
@@ -39,54 +40,108 @@ def _normalised(values: Tensor, gain: Tensor | None, shift: Tensor | None = None
     return values if gain is None else layer_norm(values, gain.shape, gain, shift, NORM_EPSILON)
 
 
+# A step takes the input's share of the pre-activations and the state, and gives the new state.
+Advance = Callable[[Tensor, list[Tensor]], list[Tensor]]
+
+
+def _built_in(layer: Layer, w: Weights) -> tuple[Tensor | None, Advance]:
+    """The bias that joins the input's matmul, and the step."""
+    cell, formula, dtype = CELLS[layer.cell], FORMULAS[layer.cell], layer.x.dtype
+    norm = functools.partial(_normalised, gain=w.gain_cell, shift=w.shift_cell)
+
+    def advance(from_input: Tensor, old: list[Tensor]) -> list[Tensor]:
+        if w.gain_hh is None:
+            from_state = linear(old[0], w.w_hh, w.b_hh)
+        else:
+            from_state = _normalised(linear(old[0], w.w_hh), w.gain_hh, w.b_hh)
+        z = preactivations(from_input, from_state, cell)
+        new = list(formula(z, old[1], norm)) if cell.cell_states else [formula(z, old[0])]
+        if w.w_hr is not None:
+            new[0] = linear(rounded(new[0], dtype), w.w_hr)
+        return new
+
+    return w.b_ih, advance
+
+
+def _traced(layer: Layer, w: Weights) -> tuple[Tensor | None, Advance]:
+    """The same for a cell's own function, with as few ops around it as a step can have."""
+    cell, formula = CELLS[layer.cell], TRACED_FORMULAS[layer.cell]
+    dtype, wide, heads, gates = layer.x.dtype, w.w_hh.dtype, layer.heads, cell.gates
+    unit = () if w.unit is None else w.unit.chunk(cell.unit_parameters)
+    weight = w.w_hh.T
+    if heads > 1:  # (heads, a head's units, its columns of every gate)
+        weight = w.w_hh.unflatten(0, (gates, heads, -1)).permute(1, 3, 0, 2).flatten(2)
+
+    def plus_matmul(addend: Tensor | None, h: Tensor) -> Tensor:
+        if heads == 1:
+            return h @ weight if addend is None else torch.addmm(addend, h, weight)
+        by_head = h.unflatten(1, (heads, -1)).transpose(0, 1).bmm(weight)
+        product = by_head.unflatten(2, (gates, -1)).permute(1, 2, 0, 3).flatten(1)
+        return product if addend is None else addend + product
+
+    def advance(from_input: Tensor, old: list[Tensor]) -> list[Tensor]:
+        if cell.separate_gates:
+            z = preactivations(from_input, plus_matmul(w.b_hh, old[0]), cell)
+        else:
+            z = plus_matmul(from_input, old[0]).chunk(gates, 1)
+        if dtype != wide:
+            z = [rounded(block, dtype) for block in z]
+        return [new if new.dtype == wide else new.to(wide) for new in formula(z, old, unit)]
+
+    apart = cell.separate_gates or w.b_ih is None or w.b_hh is None
+    return w.b_ih if apart else w.b_ih + w.b_hh, advance  # type: ignore[operator]
+
+
 def _direction(layer: Layer, direction: int, cells: bool) -> list[Tensor | None]:
-    dtype, T, tokens = layer.x.dtype, layer.T, _Tokens(layer)
+    dtype, T, tokens, cell = layer.x.dtype, layer.T, _Tokens(layer), CELLS[layer.cell]
     w = Weights(*(None if t is None else t[direction].to(acc_dtype(dtype)) for t in layer.weights))  # type: ignore[arg-type]
     lengths, _, resets, *keeps = layer.seq
     x = layer.x.flatten(0, -2).to(acc_dtype(dtype))
     products = rounded(_normalised(rounded(linear(x, w.w_ih), dtype), w.gain_ih), dtype)
-    from_input = tokens.by_step(products if w.b_ih is None else products + w.b_ih)
-    norm = functools.partial(_normalised, gain=w.gain_cell, shift=w.shift_cell)
+    bias, advance = (_traced if cell.traced else _built_in)(layer, w)
+    from_input = tokens.by_step(products if bias is None else products + bias)
+    # A dead row's step is thrown away, and must not be NaN. A traced cell may divide by a state or
+    # by a variance, so its dead rows get values that are neither zero nor equal.
+    idle_z: Tensor | float = 0
+    idle_state: Tensor | float = 0
+    if cell.traced and lengths is not None:
+        idle_z, idle_state = (_ramp(width, x) for width in (products.shape[1], layer.H))
 
     fresh = None if resets is None else tokens.by_step(resets[:, None])
     shares = [
         keep if keep is None else [keep] * T if keep.dim() == 0 else tokens.by_step(keep[direction])
         for keep in keeps
     ]
-    state = [
-        part[direction].to(acc_dtype(dtype)) for part in (layer.h, layer.c) if part is not None
-    ]
+    state = [layer.h[direction].to(x.dtype)]
+    if layer.c is not None:
+        state += layer.c[direction].to(x.dtype).chunk(cell.cell_states, -1)
     history: list[list[Tensor]] = [[] for _ in state[: 1 + cells]]
     for t in reversed(range(T)) if direction else range(T):
         old, mark = state, t + direction
         if fresh is not None and mark < T:
             reset = fresh[mark] if lengths is None else fresh[mark] & (lengths > mark)[:, None]
-            old = [part.masked_fill(reset, 0) for part in state]
+            old = [a.masked_fill(reset, b) for a, b in zip(state, cell.initial, strict=True)]
         live = None if lengths is None else (lengths > t)[:, None]
-        if live is not None:  # a dead row's step is thrown away, and must not be NaN
-            old = [part.where(live, 0) for part in old]
-        if w.gain_hh is None:
-            from_state = linear(old[0], w.w_hh, w.b_hh)
+        if live is None:
+            new = advance(from_input[t], old)
         else:
-            from_state = _normalised(linear(old[0], w.w_hh), w.gain_hh, w.b_hh)
-        z = preactivations(
-            from_input[t] if live is None else from_input[t].where(live, 0),
-            from_state,
-            CELLS[layer.cell],
-        )
-        formula = FORMULAS[layer.cell]
-        new = [formula(z, old[0])] if layer.c is None else list(formula(z, old[1], norm))
-        if w.w_hr is not None:
-            new[0] = linear(rounded(new[0], dtype), w.w_hr)
+            old = [part.where(live, idle_state) for part in old]
+            new = advance(from_input[t].where(live, idle_z), old)
         for i, share in enumerate(shares):
             if share is not None:
                 new[i] = torch.lerp(new[i], old[i], share[t].to(new[i].dtype))
-        new[0] = rounded(new[0], dtype)
+        if dtype != x.dtype:
+            new[0] = rounded(new[0], dtype)
         state = new if live is None else [a.where(live, b) for a, b in zip(new, state, strict=True)]
         for steps, part in zip(history, new, strict=False):
             steps.append(part if live is None else part.where(live, 0))
     y, *every_c = (tokens.from_steps(steps[:: -1 if direction else 1], len(x)) for steps in history)
-    return [y, state[0], None if layer.c is None else state[1], every_c[0] if cells else None]
+    h, *c = state
+    return [y, h, torch.cat(c, -1) if c else None, every_c[0] if cells else None]
+
+
+def _ramp(width: int, like: Tensor) -> Tensor:
+    return torch.linspace(0.25, 0.75, width, dtype=like.dtype, device=like.device)
 
 
 def recurrent_forward(layer: Layer, cells: bool) -> list[Tensor]:

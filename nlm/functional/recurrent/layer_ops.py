@@ -79,18 +79,18 @@ def _empty_results(
     return layer.empty_results(cells) + saved
 
 
-def _flops(x: Tensor, rest: list[Any], wanted: list[bool] | None = None) -> int:
+def _flops(x: Tensor, rest: list[Any], cell: str, wanted: list[bool] | None = None) -> int:
     """Of forward, or of backward given what is `wanted`. Every step's dh is needed."""
-    w, tokens = from_flat((x, *rest), "", False).weights, x.shape[:-1].numel()
+    w, tokens = from_flat((x, *rest), cell, False).weights, x.shape[:-1].numel()
     gemms = [1, 1, 1]
     if wanted is not None:
-        want: Any = from_flat(wanted, "", False)
+        want: Any = from_flat(wanted, cell, False)
         gemms = [want.x + want.weights.w_ih, 1 + want.weights.w_hh, 1 + want.weights.w_hr]
     counted = zip((w.w_ih, w.w_hh, w.w_hr), gemms, strict=True)
     return 2 * tokens * sum(weight.numel() * n for weight, n in counted if weight is not None)
 
 
-@custom_op(_empty_results, lambda x, rest, *_: _flops(x, rest))
+@custom_op(_empty_results, lambda x, rest, cell, *_: _flops(x, rest, cell))
 def recurrent_layer(
     x: Tensor,
     rest: list[Tensor | None],
@@ -115,7 +115,10 @@ def _empty_gradients(x: Tensor, rest: list[Any], *others: Any) -> list[Tensor]:
     return empty_gradients((x, *rest), wanted=others[-1])
 
 
-@custom_op(_empty_gradients, lambda x, rest, *others: _flops(x, rest, wanted=others[-1]))
+@custom_op(
+    _empty_gradients,
+    lambda x, rest, saved, upstream, cell, *others: _flops(x, rest, cell, wanted=others[-1]),
+)
 def recurrent_layer_backward(
     x: Tensor,
     rest: list[Tensor | None],
@@ -144,17 +147,21 @@ def recurrent_layer_backward(
 def _by_recomputing(
     tensors: list[Any], upstream: list[Tensor], cell: str, batch_first: bool, wanted: list[bool]
 ) -> list[Tensor]:
-    """Autograd is switched off inside an op, but `torch.func` has its own."""
+    """Autograd is switched off inside an op, and leaving inference mode switches it back on.
 
-    def again(*trained: Tensor) -> list[Tensor]:
-        given = zip(tensors, spread(list(trained), wanted), strict=True)
-        layer = from_flat([old if new is None else new for old, new in given], cell, batch_first)
-        return _on_fallback(layer, cells=len(upstream) > 3)
-
-    trained = (tensor for tensor, want in zip(tensors, wanted, strict=True) if want)
-    with torch.enable_grad():  # or oneDNN's LSTM keeps nothing for its backward
-        vjp = torch.func.vjp(again, *trained)[1]
-    return [g.clone(memory_format=torch.contiguous_format) for g in vjp(upstream)]
+    `torch.func` has its own, but refuses most of the `autograd.Function`s that a cell may call.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [
+            None if tensor is None else tensor.detach().requires_grad_(want)
+            for tensor, want in zip(tensors, wanted, strict=True)
+        ]
+        results = _on_fallback(from_flat(leaves, cell, batch_first), cells=len(upstream) > 3)
+        pairs = [pair for pair in zip(results, upstream, strict=True) if pair[0].requires_grad]
+        trained = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
+        outputs, pulls = [output for output, _ in pairs], [pull for _, pull in pairs]
+        gradients = torch.autograd.grad(outputs, trained, pulls, materialize_grads=True)
+    return [g.detach().clone(memory_format=torch.contiguous_format) for g in gradients]
 
 
 class _Layer(torch.autograd.Function):

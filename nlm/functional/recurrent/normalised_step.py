@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from nlm.functional.checks import ArgumentError, check_shape, check_tensor
-from nlm.functional.recurrent.arguments import check_resets, split_state
+from nlm.functional.recurrent.arguments import read_resets, split_state
 from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
 from nlm.kernels.recurrent.operands import CELLS
@@ -18,14 +18,13 @@ def normalised_step(
     if check_tensor("input", input).dim() not in (1, 2) or input.shape[-1] != D:
         raise ArgumentError(f"input has shape {tuple(input.shape)}, and needs (B, {D}) or ({D},)")
     if resets is not None:
-        check_resets(resets, input)
-        resets = resets[None]
+        resets = read_resets(resets, input)[None]
 
     def as_a_layers(name: str, state: Tensor) -> Tensor:
         check_shape(name, check_tensor(name, state), (*input.shape[:-1], H), "input and weight_hh")
         return state[None]
 
-    memory = CELLS[cell].has_cell_state
+    memory = CELLS[cell].cell_states
     if hx is not None and memory:
         hx = tuple(map(as_a_layers, ("hx[0]", "hx[1]"), split_state(hx)))
     elif hx is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nlm.kernels.recurrent.grouped_gemm import Gemm, layer_gemm
-from nlm.kernels.recurrent.operands import CELLS, NORM_EPSILON, Cell, Layer, Saved, Weights
+from nlm.kernels.recurrent.operands import CELLS, NORM_EPSILON, CellSpec, Layer, Saved, Weights
 from nlm.kernels.recurrent.time_loop import (
     Allowed,
     LayerGradients,
@@ -44,7 +44,7 @@ def forward(layer: Layer, cells: bool, save: bool, allowed: Allowed) -> tuple[li
     return results, saved
 
 
-def _hidden_part(preacts: Tensor, cell: Cell, H: int) -> list[Tensor]:
+def _hidden_part(preacts: Tensor, cell: CellSpec, H: int) -> list[Tensor]:
     """The pre-activations that the state's matmul went into, in as few pieces as they allow."""
     if not cell.separate_gates:
         return [preacts]
@@ -68,12 +68,24 @@ def _float32_copy(values: Tensor) -> Tensor:
     return values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
+def _zeros_by_row(layer: Layer, width: int) -> Tensor:
+    return layer.h.new_zeros(*layer.h.shape[:2], width, dtype=torch.float32)
+
+
 def _weight_gradient(pieces: list[Any], operands: Any, like: Tensor) -> Tensor:
-    """Each piece is the gradient of some of a matmul's columns."""
-    result = like.new_empty(like.shape)
-    for piece, out in zip(pieces, result.split([p.shape[2] for p in pieces], 1), strict=True):
+    """Each piece is the gradient of some of a matmul's columns.
+
+    A weight that is narrower than its operand is block-diagonal, and takes a GEMM for each block.
+    """
+    result, width = like.new_empty(like.shape), like.shape[2]
+    by_head = [operand.split(width, 1) for operand in operands]
+    heads = len(by_head[0])
+    if heads > 1:
+        pieces = [block for piece in pieces for block in piece.split(width, 2)]
+    outs = result.split([piece.shape[2] for piece in pieces], 1)
+    for number, (piece, out) in enumerate(zip(pieces, outs, strict=True)):
         for i, g in enumerate(piece):
-            layer_gemm(Gemm(g.T, operands[i], out[i]))
+            layer_gemm(Gemm(g.T, by_head[i][number % heads], out[i]))
     return result
 
 
@@ -97,8 +109,9 @@ def backward(
         None if w.gain_hh is None else layer.by_token(cell.gates * H),
         None if w.w_hr is None else layer.by_token(layer.h.shape[2]),
         None if w.gain_cell is None else layer.by_token(2 * H),
+        None if w.unit is None else _zeros_by_row(layer, w.unit.shape[1]),
     )
-    dh, dc = _float32_copy(upstream[1]), _float32_copy(upstream[2]) if cell.has_cell_state else None
+    dh, dc = _float32_copy(upstream[1]), _float32_copy(upstream[2]) if cell.cell_states else None
     d_cells = upstream[3].contiguous() if len(upstream) > 3 else None
     recurrent_backward(layer, saved, (upstream[0].contiguous(), d_cells), (dh, dc), grads, allowed)
 
@@ -108,6 +121,8 @@ def backward(
         sums = grads.z.sum(1)
         dw["b_ih"] = sums[:, : cell.gates * H].contiguous()
         dw["b_hh"] = torch.cat(_hidden_part(sums, cell, H), 1)
+    if want.unit and grads.unit is not None:
+        dw["unit"] = grads.unit.sum(1).to(layer.x.dtype)
     if grads.cell_norm is not None:
         dw["gain_cell"], dw["shift_cell"] = (part.sum(1) for part in grads.cell_norm.chunk(2, 2))
     if w.gain_ih is not None and w.gain_hh is not None:

@@ -7,6 +7,7 @@ runs that kernel on a few steps of made-up data, beside the kernel that is launc
 
 import math
 import os
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from nlm.functional.recurrent import passes
 from nlm.functional.wiring import is_capturing
 from nlm.kernels.recurrent import time_loop
-from nlm.kernels.recurrent.operands import Layer, SequenceInfo, Weights, from_flat
+from nlm.kernels.recurrent.operands import CELLS, Layer, SequenceInfo, Weights, from_flat
 from nlm.kernels.recurrent.strategies import PER_STEP, Route
 from nlm.kernels.runtime.events import unheard
 from nlm.kernels.runtime.gpus import gpu_of
@@ -37,6 +38,7 @@ class Call(NamedTuple):
 
 
 _passed: set[tuple] = set()
+_barred: set[tuple] = set()  # kernels of traced cells that did not pass
 
 
 def forced() -> bool | None:
@@ -67,10 +69,18 @@ def allows(layer: Layer, backend: str, call: Call, tile: Tile) -> bool:
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in layer.flat())
     kernel = (device, time_loop.shape_of(layer)._replace(B=0), dtypes, call, tile)
     # The check waits for the device, which a graph cannot.
-    if kernel not in _passed and not is_capturing(layer.x.device):
+    if kernel not in _passed and kernel not in _barred and not is_capturing(device):
         with unheard():
             fault = _fault_of(layer, call, tile)
-        if fault:
+        if fault and CELLS[layer.cell].traced:  # the cell may be to blame, and not the device
+            _barred.add(kernel)
+            warnings.warn(
+                f"nlm's multi-SM kernel cannot be used for {layer.cell}: {fault}, perhaps because "
+                "the cell is chaotic or not finite. It will launch a kernel for each step, which "
+                f"is slower; {SWITCH}=1 skips the check.",
+                stacklevel=2,
+            )
+        elif fault:
             time_loop.disable_multi_sm(device, fault)
         elif device not in time_loop.multi_sm_failures:  # or its launch was refused
             _passed.add(kernel)
@@ -109,6 +119,21 @@ def _made_up(layer: Layer, random: Callable[..., Tensor]) -> Layer:
     )
 
 
+def _tamed(trial: Layer, layer: Layer, generator: torch.Generator) -> Layer:
+    """Random values may lie outside a traced cell's domain, so it starts from its initial states
+    and keeps its own parameters. It may also have a threshold, which a sum's last bit could cross.
+    With one entry in each row of the recurrent weight, every order of addition gives the same z.
+    """
+    w_hh, c = trial.weights.w_hh, trial.c
+    rows, depth = (*w_hh.shape[:2], 1), w_hh.shape[2]
+    entries = torch.randint(depth, rows, generator=generator, device=w_hh.device)
+    w_hh.zero_().scatter_(2, entries, 0.5)
+    if c is not None:
+        for part, value in zip(c.split(layer.H, 2), CELLS[layer.cell].initial[1:], strict=True):
+            part.copy_(part.new_full((), value, dtype=torch.float32))
+    return trial._replace(weights=trial.weights._replace(unit=layer.weights.unit))
+
+
 def _fault_of(layer: Layer, call: Call, tile: Tile) -> str | None:
     generator = torch.Generator(layer.x.device).manual_seed(0)
 
@@ -119,6 +144,8 @@ def _fault_of(layer: Layer, call: Call, tile: Tile) -> str | None:
         return route.strategy == PER_STEP
 
     trial = _made_up(layer, random)
+    if CELLS[layer.cell].traced:
+        trial = _tamed(trial, layer, generator)
     forward, saved = passes.forward(trial, call.cells, call.saves, per_step)
     upstream = [random(result, result.shape) for result in forward]
     nothing = from_flat([False] * len(trial.flat()), trial.cell, trial.batch_first)

@@ -16,7 +16,7 @@ from nlm.functional.checks import (
     check_values,
 )
 from nlm.functional.head.arguments import INTEGERS, integer
-from nlm.functional.recurrent.arguments import check_resets
+from nlm.functional.recurrent.arguments import read_resets
 from nlm.functional.wiring import custom_op
 
 
@@ -101,8 +101,7 @@ def read_sequences(
         raise ArgumentError(f"input has shape {tuple(x.shape)}, and needs at least one step")
     if resets is not None:
         resets = resets.data if isinstance(resets, PackedSequence) else resets
-        check_resets(resets, x)
-        resets = resets.flatten()
+        resets = read_resets(resets, x).flatten()
     if packed is not None:
         if lengths is not None:
             raise ArgumentError(

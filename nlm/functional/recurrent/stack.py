@@ -18,12 +18,13 @@ from nlm.functional.recurrent.step_ops import on_kernels
 from nlm.kernels.recurrent.operands import CELLS, Layer, SequenceInfo, Step, Weights
 from nlm.torch_private import transforming
 
-# How a state dict names the fields of `Weights`, before the layer and direction.
+# How a state dict names the fields of `Weights` but the last, before the layer and direction.
 NAMES = (
     *("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"),
     *("gain_ih", "gain_hh", "gain_cell", "shift_cell"),
 )
 ONE_STEP, NATIVE, TIME_LOOP = "one step", "native", "time loop"
+MAX_WHOLE_ROW = 1024  # pre-activations that one program of a step can hold for each of its rows
 
 
 class Stack(NamedTuple):
@@ -39,6 +40,8 @@ class Stack(NamedTuple):
     dropout: float
     weight_dropout: float
     zoneout: tuple[float, float]  # of h and c
+    heads: int = 1
+    unit_names: tuple[str, ...] = ()  # of a traced cell's own parameters
 
     def suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: self.directions]
@@ -49,34 +52,38 @@ class Stack(NamedTuple):
         rows, shapes = cell.gates * H, {}
         for layer in range(self.layers):
             width = self.directions * P if layer else self.D
-            each = [(rows, width), (rows, P), (rows,), (rows,), (P, H), *[(rows,)] * 2, *[(H,)] * 2]
+            each = [(rows, width), (rows, P // self.heads), (rows,), (rows,), (P, H)]
+            each += [*[(rows,)] * 2, *[(H,)] * 2]
             exists = [True, True, self.bias, self.bias, P != H]
-            exists += [self.layer_norm] * 2 + [self.layer_norm and cell.has_cell_state] * 2
+            exists += [self.layer_norm] * 2 + [self.layer_norm and cell.cell_states > 0] * 2
             for suffix in self.suffixes(layer):
                 for name, shape, present in zip(NAMES, each, exists, strict=True):
                     if present:
                         shapes[name + suffix] = shape
+                for name in self.unit_names:
+                    shapes[name + suffix] = (H,)
         return shapes
 
 
 def _initial_state(stack: Stack, sequences: Sequences, hx: Any, dtype: torch.dtype) -> list[Tensor]:
-    x, memory, count = (
-        sequences.x,
-        CELLS[stack.cell].has_cell_state,
-        stack.layers * stack.directions,
-    )
+    x, initial, count = sequences.x, CELLS[stack.cell].initial, stack.layers * stack.directions
     if hx is None:
         B = sequences.batch[0] if sequences.batch else 1
-        return [x.new_zeros((count, B, n), dtype=dtype) for n in (stack.P, stack.H)[: 1 + memory]]
-    h, c = split_state(hx) if memory else (hx, None)
-    name, because = "hx[0]" if memory else "hx", "the layers, input's batch and the hidden size"
+        # As in a cast, a value that `dtype` cannot hold is infinite.
+        most = torch.finfo(dtype).max
+        values = [value if abs(value) <= most else value * math.inf for value in initial]
+        return [
+            x.new_full((count, B, stack.H if i else stack.P), value, dtype=dtype)
+            for i, value in enumerate(values)
+        ]
+    several = len(initial) > 1 or (CELLS[stack.cell].traced and isinstance(hx, tuple | list))
+    h, *cell_states = split_state(hx, len(initial)) if several else (hx,)
+    name, because = "hx[0]" if several else "hx", "the layers, input's batch and the hidden size"
     common_dtype(("input", name), (x, h))
     check_shape(name, h, (count, *sequences.batch, stack.P), because)
-    if not memory:
-        return [sequences.state_in(h.to(dtype))]
-    check_memory(c, x, dtype, (count, *sequences.batch, stack.H), because)
-    assert c is not None
-    return [sequences.state_in(h.to(dtype)), sequences.state_in(c)]
+    for i, c in enumerate(cell_states, start=1):
+        check_memory(f"hx[{i}]", c, x, dtype, (count, *sequences.batch, stack.H), because)
+    return [sequences.state_in(part) for part in (h.to(dtype), *cell_states)]
 
 
 def _zoneout(stack: Stack, x: Tensor, rate: float, width: int) -> Tensor | None:
@@ -97,13 +104,13 @@ def _by_layers(
     backend: str,
 ) -> list[Tensor]:
     x, lengths, offsets = sequences.ragged()
-    results = []
+    finals, every_c = [], []
     initial = zip(*(part.split(stack.directions) for part in state), strict=True)
     for layer, (h, *c) in enumerate(initial):
         if layer and stack.training:
             x = dropout(x, stack.dropout)
         weights = []
-        for name in NAMES:
+        for name in (*NAMES, *stack.unit_names):
             each = [parameters[name + s] for s in stack.suffixes(layer) if name + s in parameters]
             weights.append(torch.stack(each) if len(each) > 1 else each[0][None] if each else None)
         keeps = [
@@ -111,17 +118,18 @@ def _by_layers(
             for pair in zip(stack.zoneout, (stack.P, stack.H), strict=True)
         ]
         seq = SequenceInfo(lengths, offsets, sequences.resets, keeps[0], keeps[1])
-        operands = Layer(
-            x, h, c[0] if c else None, Weights._make(weights), seq, stack.cell,
-            sequences.batch_first,
-        )  # fmt: skip
-        x, *rest = run_layer(operands, cells, backend)
-        results.append(rest)
-    joins = (torch.cat, torch.cat, torch.stack)
-    return [
-        x,
-        *(join(parts) for join, parts in zip(joins, zip(*results, strict=True), strict=False)),
-    ]
+        own = Weights._make([*weights[: len(NAMES)], _side_by_side(weights[len(NAMES) :])])
+        operands = Layer(x, h, _side_by_side(c), own, seq, stack.cell, sequences.batch_first)
+        x, h, *rest = run_layer(operands, cells, backend)
+        every_c += [rest.pop()] if cells else []
+        finals.append([h, *(rest[0].chunk(len(c), -1) if len(c) > 1 else rest)])
+    joined = (torch.cat(parts) for parts in zip(*finals, strict=True))
+    final = [new.to(old.dtype) for new, old in zip(joined, state, strict=True)]
+    return [x, *final, *([torch.stack(every_c)] if cells else [])]
+
+
+def _side_by_side(parts: list[Any]) -> Tensor | None:
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0] if parts else None
 
 
 def _one_step(
@@ -133,22 +141,22 @@ def _one_step(
 ) -> list[Tensor]:
     """One token, as a decoder or an actor gives it: a launch for each layer and direction."""
     time = int(sequences.batch_first)
-    hs: list[Tensor] = []
-    cs: list[Tensor] = []
+    finals: list[Any] = []
     x = sequences.x.squeeze(time)
     for layer in range(stack.layers):
         if layer and stack.training:
             x = dropout(x, stack.dropout)
         for suffix in stack.suffixes(layer):
-            old_h, *old_c = (part[len(hs)] for part in state)
+            h, *c = (part[len(finals)] for part in state)
             weights = (parameters.get(name + suffix) for name in NAMES[:4])
-            step = Step._make((x, old_h, old_c[0] if old_c else None, *weights, sequences.resets))
-            h, c = on_kernels(step, stack.cell, dtype, in_layer=True)
-            hs.append(h)
-            cs += [] if c is None else [c]
-        x = torch.cat(hs[-2:], 1) if stack.directions == 2 else hs[-1]
+            unit = tuple(parameters[name + suffix] for name in stack.unit_names)
+            step = Step._make((x, h, tuple(c), *weights, sequences.resets, unit))
+            finals.append(on_kernels(step, stack.cell, dtype, in_layer=True))
+        outputs = [new[0] for new in finals[-stack.directions :]]
+        x = torch.cat(outputs, 1) if stack.directions == 2 else outputs[0]
+    hs, *cs = zip(*finals, strict=True)
     # h is copied, so that changing the output in place leaves the state alone.
-    final_c = [] if not cs else [torch.stack(cs) if len(cs) > 1 else cs[0][None]]
+    final_c = [torch.stack(each) if len(each) > 1 else each[0][None] for each in cs]
     return [x.unsqueeze(time), torch.stack(hs), *final_c]
 
 
@@ -157,7 +165,7 @@ def _natively(
 ) -> list[Tensor]:
     x, dtype = sequences.x, sequences.x.dtype
     # Widening keeps c from being rounded at every step. It would cost cuDNN its tensor cores.
-    if CELLS[stack.cell].has_cell_state and not (x.is_cuda and dtype == torch.float16):
+    if CELLS[stack.cell].cell_states and not (x.is_cuda and dtype == torch.float16):
         wide = acc_dtype(dtype)
         x, state = x.to(wide), [part.to(wide) for part in state]
         parameters = [parameter.to(wide) for parameter in parameters]
@@ -176,6 +184,10 @@ def _natively(
     return [result.to(dtype) for result in results]
 
 
+def _row_fits(gates: int, H: int) -> bool:
+    return gates << (H - 1).bit_length() <= MAX_WHOLE_ROW
+
+
 def choose_plan(
     stack: Stack, sequences: Sequences, state: list[Tensor], cells: bool, backend: str
 ) -> str:
@@ -186,6 +198,8 @@ def choose_plan(
     if backend != "torch":
         options = stack.P != stack.H or (stack.training and stack.weight_dropout > 0)
         plain = not options and sequences.packed is None and lengths is None
+        if CELLS[stack.cell].sums_units:
+            plain = plain and stack.heads == 1 and _row_fits(CELLS[stack.cell].gates, stack.H)
         one_token = plain and sequences.x.shape[int(sequences.batch_first)] == 1
         return ONE_STEP if one_token else TIME_LOOP
     # A float32 c beside 16-bit weights asks for the rounding of a step, which PyTorch's op lacks.
@@ -212,7 +226,7 @@ def run_stack(
         sequences.x = sequences.x.to(dtype)
         parameters = {name: tensor.to(dtype) for name, tensor in parameters.items()}
     if stack.training and stack.weight_dropout:
-        for name in [name for name in parameters if name.startswith("weight_hh")]:
+        for name in [name for name in parameters if name.startswith("weight_hh_l")]:
             parameters[name] = dropout(parameters[name], stack.weight_dropout)
     if plan == ONE_STEP:
         y, *final = _one_step(stack, sequences, state, parameters, dtype)
@@ -220,6 +234,6 @@ def run_stack(
         y, *final = _natively(stack, sequences, state, list(parameters.values()))
     else:
         y, *final = _by_layers(stack, sequences, state, parameters, cells, backend)
-    h, *c = (sequences.state_out(part) for part in final[:2])
-    results = (sequences.output(y), (h, c[0]) if c else h)
-    return (*results, sequences.tokens_out(final[2])) if cells else results
+    h, *c = (sequences.state_out(part) for part in final[: len(state)])
+    results = (sequences.output(y), (h, *c) if c else h)
+    return (*results, sequences.tokens_out(final[-1])) if cells else results

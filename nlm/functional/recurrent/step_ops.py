@@ -1,5 +1,6 @@
 """A step on the kernels, joined to autograd and `torch.compile`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,40 +16,48 @@ from nlm.functional.wiring import (
     saved_tensors,
     spread,
 )
-from nlm.kernels.recurrent.operands import CELLS, Step
+from nlm.kernels.recurrent.operands import CELLS, Step, step_from_flat
 
 
 def _name(cell: str) -> str:
+    if CELLS[cell].traced:
+        return "a recurrent layer on the kernels"
     return f"{'rnn' if CELLS[cell].gates == 1 else cell}_step on the kernels"
 
 
 def on_kernels(
     step: Step, cell: str, dtype: torch.dtype, in_layer: bool = False
-) -> tuple[Tensor, Tensor | None]:
-    """A step `in_layer` follows cuDNN's setting for TF32, and any other that of matmuls."""
+) -> Sequence[Tensor]:
+    """The new h and cell states.
+
+    A step `in_layer` follows cuDNN's setting for TF32, and any other that of matmuls.
+    """
     refuse_transforms(_name(cell), WAY_OUT)
-    if needs_autograd(step):
-        state = _Step.apply(cell, dtype, in_layer, *step)
-    else:
-        state = recurrent_step(step.x, list(step[1:]), cell, dtype, False, in_layer)
-    return state[0], None if step.c is None else state[1]
+    x, *rest = tensors = step.flat()
+    if needs_autograd(tensors):
+        return _Step.apply(cell, dtype, in_layer, *tensors)
+    return recurrent_step(x, rest, cell, dtype, False, in_layer)
 
 
-def _empty_state(
-    x: Tensor, rest: list[Any], cell: str, dtype: torch.dtype, save: bool, *_: Any
-) -> list[Tensor]:
-    """Room for the new h, the new c if there is one, and any pre-activations to save."""
-    (B, H), c, device = rest[0].shape, rest[1], x.device
+def _empty_results(step: Step, cell: str, dtype: torch.dtype, save: bool) -> list[Tensor]:
+    """Room for the new h, the new cell states, and any pre-activations to save."""
+    (B, H), device = step.h.shape, step.x.device
     results = [torch.empty((B, H), dtype=dtype, device=device)]
-    if c is not None:
+    for c in step.c:
         results.append(torch.empty((B, H), dtype=c.dtype, device=device))
     if save:
         results.append(torch.empty((B, CELLS[cell].num_preacts * H), dtype=dtype, device=device))
     return results
 
 
-def _forward_flops(x: Tensor, rest: list[Any], *_: Any) -> int:
-    step = Step._make((x, *rest))
+def _empty_state(
+    x: Tensor, rest: list[Any], cell: str, dtype: torch.dtype, save: bool, *_: Any
+) -> list[Tensor]:
+    return _empty_results(step_from_flat((x, *rest), cell), cell, dtype, save)
+
+
+def _forward_flops(x: Tensor, rest: list[Any], cell: str, *_: Any) -> int:
+    step = step_from_flat((x, *rest), cell)
     return 2 * len(x) * (step.w_ih.numel() + step.w_hh.numel())
 
 
@@ -63,16 +72,17 @@ def recurrent_step(
 ) -> list[Tensor]:
     import nlm.kernels.recurrent.step as kernels
 
-    step, results = Step._make((x, *rest)), _empty_state(x, rest, cell, dtype, save)
-    new_c = None if step.c is None else results[1]
-    kernels.step_forward(step, cell, results[0], new_c, results[-1] if save else None, in_layer)
+    step = step_from_flat((x, *rest), cell)
+    results = _empty_results(step, cell, dtype, save)
+    new_state = tuple(results[: 1 + len(step.c)])
+    kernels.step_forward(step, cell, new_state, results[-1] if save else None, in_layer)
     return results
 
 
 def _backward_flops(
     z: Tensor, upstream: list[Tensor], operands: list[Any], cell: str, wanted: list[Any], *_: Any
 ) -> int:
-    step, want = Step._make(operands), Step._make(wanted)
+    step, want = step_from_flat(operands, cell), step_from_flat(wanted, cell)
     of_input, of_state = (step.w_ih.numel(), step.w_hh.numel())
     return 2 * len(z) * int(of_input * (want.x + want.w_ih) + of_state * (want.h + want.w_hh))
 
@@ -91,9 +101,8 @@ def recurrent_step_backward(
     import nlm.kernels.recurrent.step as kernels
 
     gradients = empty_gradients(operands, wanted)
-    dc = upstream[1] if CELLS[cell].has_cell_state else None
-    out = Step._make(spread(gradients, wanted))
-    kernels.step_backward(Step._make(operands), cell, z, upstream[0], dc, out, in_layer)
+    step, out = step_from_flat(operands, cell), step_from_flat(spread(gradients, wanted), cell)
+    kernels.step_backward(step, cell, z, tuple(upstream), out, in_layer)
     return gradients
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from nlm.fallback.recurrent import cells as fallback
 from nlm.functional.backends import takes_kernels
 from nlm.functional.checks import ArgumentError, check_shape, common_dtype
-from nlm.functional.recurrent.arguments import check_memory, check_resets, split_state
+from nlm.functional.recurrent.arguments import check_memory, read_resets, split_state
 from nlm.functional.recurrent.step_ops import on_kernels
 from nlm.functional.wiring import op_scope
 from nlm.kernels.recurrent.operands import CELLS, Step
@@ -34,8 +34,8 @@ def rnn_step(
     """One Elman step, f(input @ weight_ih.T + bias_ih + hx @ weight_hh.T + bias_hh).
 
     `input` is (B, D) and `hx` is (B, H), or (D,) and (H,); None stands for zeros. The weights are
-    (H, D) and (H, H), and the biases (H,). f is "tanh", "relu" or "sigmoid". Where the boolean
-    `resets`, of shape (B,), is true, the row's state is zeroed before the step. The result is
+    (H, D) and (H, H), and the biases (H,). f is "tanh", "relu" or "sigmoid". Where
+    `resets`, of shape (B,), is not zero, the row's state is zeroed before the step. The result is
     shaped like `hx`, in the operands' dtype or autocast's.
 
     >>> x, h, eye = torch.tensor([1.0, -4.0]), torch.tensor([2.0, 1.0]), torch.eye(2)
@@ -99,7 +99,7 @@ def take_step(
     resets: Tensor | None,
 ) -> Any:
     kind = CELLS[cell]
-    h, c = split_state(hx) if kind.has_cell_state else (hx, None)
+    h, c = split_state(hx) if kind.cell_states else (hx, None)
     state = input if hx is None else h  # a stand-in, until the zeros' shape is known
     dtype = common_dtype(NAMES, (input, state, weight_ih, weight_hh, bias_ih, bias_hh))
     shape, weight_shape = input.shape, weight_ih.shape
@@ -116,26 +116,26 @@ def take_step(
     state_shape = (shape[0], H) if batched else (H,)
     if hx is None:
         h = input.new_zeros(state_shape, dtype=dtype)
-        c = h if kind.has_cell_state else None
+        c = h if kind.cell_states else None
     check_shape("hx", h, state_shape, "input and weight_ih")
-    if kind.has_cell_state:
-        check_memory(c, input, dtype, state_shape, "input and weight_ih")
+    if kind.cell_states:
+        check_memory("hx[1]", c, input, dtype, state_shape, "input and weight_ih")
     check_shape("weight_hh", weight_hh, (width, H), "weight_ih")
     if bias_ih is not None:
         check_shape("bias_ih", bias_ih, (width,), "weight_ih")
     if bias_hh is not None:
         check_shape("bias_hh", bias_hh, (width,), "weight_ih")
     if resets is not None:
-        check_resets(resets, input)
+        resets = read_resets(resets, input)
 
     if not batched:
         input, h, c, resets = (t if t is None else t[None] for t in (input, h, c, resets))  # type: ignore[assignment]
-    step = Step(input, h, c, weight_ih, weight_hh, bias_ih, bias_hh, resets)
+    step = Step(input, h, () if c is None else (c,), weight_ih, weight_hh, bias_ih, bias_hh, resets)
     if takes_kernels(input, dtype):
-        h, c = on_kernels(step, cell, dtype)
+        new = on_kernels(step, cell, dtype)
     else:
         with op_scope("recurrent_step"):
-            h, c = fallback.step_forward(step, cell, dtype)
-    if c is None:
-        return h if batched else h[0]
-    return (h, c) if batched else (h[0], c[0])
+            new = fallback.step_forward(step, cell, dtype)
+    if not batched:
+        new = [part[0] for part in new]
+    return new[0] if c is None else tuple(new)
