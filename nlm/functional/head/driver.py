@@ -103,7 +103,7 @@ class _Head(torch.autograd.Function):
         count = op.count_results(options)
         results, saved = found[:count], found[count:]
         if op.saved_result is not None:
-            saved.append(results[op.saved_result])
+            saved = [*saved, results[op.saved_result]]
         # Ids and weights are not read again, so the caller may change them after forward.
         kept = inputs._replace(ids=None, class_weight=None, token_weight=None)
         ctx.options, ctx.route = options, route
