@@ -9,7 +9,7 @@ from nlm.bench.ops import OPS
 from nlm.bench.ops.converted import CAUSAL
 from nlm.bench.ops.head import DECODING, KL, LOGPROBS, LOSS, SAMPLE, SOFTMAX, TOPK
 from nlm.bench.ops.mixing import GATED, SCAN, WINDOW
-from nlm.bench.ops.recurrent import GATES, STEPS
+from nlm.bench.ops.recurrent import GATES, SLSTM, STEPS
 from nlm.bench.ops.training import TRAIN
 
 
@@ -56,7 +56,7 @@ def _forward(case: Case) -> Case:
 _LAYERS = (
     # Only in float16 does PyTorch take cuDNN's persistent kernel at this size.
     _layer("flashrnn-float16", "lstm", 16, 768, 1024, dtype="float16"),
-    _layer("flashrnn", "lstm", 16, 768, 1024),
+    *(_layer("flashrnn", kind, 16, 768, 1024) for kind in ("lstm", SLSTM)),
     *(_layer("ptb-small", kind, 20, 200, 35, layers=2) for kind in GATES),
     *(_layer("ptb-small-float32", k, 20, 200, 35, layers=2, dtype="float32") for k in GATES),
     _layer("ptb-large", "lstm", 20, 1500, 35, layers=2),
@@ -153,6 +153,7 @@ CPU_CASES = [
         for N in (1, 16)
     ),
     _layer("cpu-normalised", "lstm", 20, 200, 35, layer_norm=True, dtype="float32"),
+    _layer("cpu-ptb-small", SLSTM, 20, 200, 35, layers=2, dtype="float32"),
 ]
 
 QUICK = {"cpu", "word-lm", "cpu-decode-16", "decode-1", "step-64x256", "step-64x256-graph"}

@@ -37,7 +37,7 @@ CASES = (
     replace(_DECODE, name="sampling", op=SAMPLE),
     replace(_DECODE, name="nucleus", op=SAMPLE, top_p=0.9),
     *(Case(op, op, 4, 32, 32, bias=True) for op in ("rnn_step", "gru_step", "lstm_step")),
-    *(Case(op, op, 4, 32, 32, bias=True, steps=3) for op in ("rnn", "gru", "lstm")),
+    *(Case(op, op, 4, 32, 32, bias=True, steps=3) for op in ("rnn", "gru", "lstm", "slstm")),
     MULTI_SM_LAYER,
     Case("gated_linear", "gated_linear", 20, 32, 32, bias=True),
     *(Case(op, op, 2, 16, 32, steps=3) for op in ("window_linear", "selective_scan")),

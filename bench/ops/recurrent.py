@@ -13,10 +13,13 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 import nlm
 from nlm.bench.case import Case, Forward, Op, Peer, Tensors, Values, Work, stepper
 from nlm.bench.check import in_float64
+from nlm.layers.traced import slstm
 from nlm.reference import sequences
 
 GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 STEPS = tuple(f"{kind}_step" for kind in GATES)
+SLSTM = "slstm"  # a traced cell, which torch.nn lacks
+CELLS: dict[str, Any] = {"rnn": torch.rnn_tanh_cell, "gru": torch.gru_cell, "lstm": torch.lstm_cell}
 RESET_SHARE = 0.02
 
 
@@ -72,6 +75,8 @@ def inputs(case: Case, values: Values) -> Tensors:
     tensors = {"input": values.normal(*((B,) if case.op in STEPS else tokens), D)}
     for name in ("hx", "cx")[: 1 + (_kind(case) == "lstm")]:
         tensors[name] = values.normal(*state, scale=0.5)
+    if case.op == SLSTM:  # c, n and m. The normaliser n is never below 1.
+        tensors["cx"] = values.leaf(1 + values.uniform(case.layers, B, 3 * H))
     if case.resets:
         tensors["resets"] = values.uniform(T, B) < RESET_SHARE
         tensors["resets"][0] = False
@@ -79,7 +84,8 @@ def inputs(case: Case, values: Values) -> Tensors:
 
 
 def _state(tensors: Tensors) -> list[Tensor]:
-    return [tensors[name] for name in ("hx", "cx") if name in tensors]
+    h = tensors["hx"]
+    return [h, *tensors["cx"].split(h.shape[-1], -1)] if "cx" in tensors else [h]
 
 
 def _called(library: Any, case: Case, tensors: Tensors) -> Forward:
@@ -109,9 +115,8 @@ ours = functools.partial(_called, nlm)
 
 def eager(case: Case, tensors: Tensors) -> Forward:
     """torch.nn's module or, for what that lacks, a loop of its cells."""
-    if not (case.resets or case.layer_norm):
+    if not (case.resets or case.layer_norm or case.op == SLSTM):
         return _called(nn, case, tensors)
-    cell = {"rnn": torch.rnn_tanh_cell, "gru": torch.gru_cell, "lstm": torch.lstm_cell}[case.op]
 
     def layer(x: Tensor, number: int) -> Tensor:
         suffix = f"_l{number}"
@@ -123,10 +128,14 @@ def eager(case: Case, tensors: Tensors) -> Forward:
                 state = [part.masked_fill(tensors["resets"][t, :, None], 0) for part in state]
             if case.layer_norm:
                 state = _normalised_lstm_cell(token, state, w)
+            elif case.op == SLSTM:
+                z = linear(token, w["weight_ih"], w.get("bias_ih"))
+                z = z + linear(state[0], w["weight_hh"], w.get("bias_hh"))
+                state = slstm(z.chunk(4, 1), state)
             elif case.op == "lstm":
-                state = cell(token, state, *w.values())  # type: ignore[operator]
+                state = CELLS[case.op](token, state, *w.values())
             else:
-                state = [cell(token, *state, *w.values())]  # type: ignore[operator]
+                state = [CELLS[case.op](token, *state, *w.values())]
             outputs.append(state[0])
         return torch.stack(outputs)
 
@@ -144,7 +153,7 @@ def _normalised_lstm_cell(x: Tensor, state: list[Tensor], w: Tensors) -> list[Te
 
 
 def formula(case: Case, tensors: Tensors) -> Forward:
-    cell = _kind(case).replace("rnn", "tanh")
+    cell = sequences.SLSTM if case.op == SLSTM else _kind(case).replace("rnn", "tanh")
     if case.op in STEPS:
         return lambda: sequences.step(cell, tensors["input"], _state(tensors), tensors)
     arguments: dict[str, Any] = dict(tensors)
@@ -161,12 +170,20 @@ def no_resets(case: Case, tensors: Tensors) -> Forward:
     return stepper(ours(replace(case, resets=False), tensors), tensors)
 
 
+def as_an_lstm(case: Case, tensors: Tensors) -> Forward:
+    """The written cell on the same weights, which is what a traced one should come close to."""
+    c = tensors["cx"].detach()[..., : case.width].contiguous()
+    tensors = tensors | {"cx": c.requires_grad_(case.backward)}
+    return stepper(ours(replace(case, op="lstm"), tensors), tensors)
+
+
 def work(case: Case) -> Work:
-    D, H, G, passes = case.features, case.width, GATES[_kind(case)], 1 + 2 * case.backward
+    D, H, passes = case.features, case.width, 1 + 2 * case.backward
+    G = GATES["lstm" if case.op == SLSTM else _kind(case)]
     N = case.rows * case.steps * (3 if case.packed else 4) // 4
     weights = G * H * (D + H * (2 * case.layers - 1))
     values = (weights + N * (D + H)) * passes
-    held = 6 * (1 + case.layer_norm) * (G + 1) * N * H * case.layers
+    held = 6 * (1 + (case.layer_norm or case.op == SLSTM)) * (G + 1) * N * H * case.layers
     return Work(2 * N * weights * passes, values * case.torch_dtype.itemsize, N, held)
 
 
@@ -174,14 +191,15 @@ _STEP = {"B": "rows", "D": "features", "H": "width"}
 _LAYER = {"T": "steps", **_STEP, "layers": "layers"}
 _SHARED: Any = (inputs, ours, eager, in_float64(formula), work)
 _NO_RESETS = Peer("nlm, no resets", no_resets, when=lambda case: case.resets)
+_LSTM = Peer("nlm, LSTM", as_an_lstm, when=lambda case: case.op == SLSTM)
 OPS = (
     *(Op(name, "recurrent steps", "step", _STEP, *_SHARED) for name in STEPS),
     *(
         replace(
             Op(name, "recurrent layers", "layers", _LAYER, *_SHARED),
-            peers=(_NO_RESETS,),
+            peers=(_NO_RESETS, _LSTM),
             tf32=torch.backends.cudnn.rnn,
         )
-        for name in GATES
+        for name in (*GATES, SLSTM)
     ),
 )

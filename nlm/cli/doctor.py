@@ -93,7 +93,7 @@ def run(options: argparse.Namespace) -> int:
     usual = _backend(device, LOSS, "float32")["backend"]
     on_gpu = usual.startswith("triton") and device.type == "cuda"
     if on_gpu and explain(device, torch.float32) == "the GPU is supported":
-        for op in {"rnn", "gru", "lstm"} & set(ops):
+        for op in {"rnn", "gru", "lstm", "slstm"} & set(ops):
             for dtype in DTYPES:
                 backends[op][dtype]["why"] += _layers_note(device)
 

@@ -9,15 +9,15 @@ from torch import nn
 from nlm.layers import recurrent
 
 
-class RNN(recurrent.RNN, nn.RNN):  # type: ignore[misc]
+class RNN(recurrent.RNN, nn.RNN):
     pass
 
 
-class GRU(recurrent.GRU, nn.GRU):  # type: ignore[misc]
+class GRU(recurrent.GRU, nn.GRU):
     pass
 
 
-class LSTM(recurrent.LSTM, nn.LSTM):  # type: ignore[misc]
+class LSTM(recurrent.LSTM, nn.LSTM):
     pass
 
 

@@ -320,6 +320,11 @@ class TracedLayers(Layers):
         return layers
 
 
+def traced(name, heads=1, **changes):
+    op = TracedLayers(name, None, "nlm_recurrent_forward", {"heads": heads})
+    return replace(op, **{"marks": ("lengths", "resets")} | changes)
+
+
 @dataclass(frozen=True)
 class Mixing(Op):
     """The suite's `input` is a window's table, and its `linear_weight` the op's weight."""
@@ -375,7 +380,7 @@ GRU = Layers(
 LSTM = Layers("lstm", None, "nlm_recurrent_forward")
 EVERY_OPTION = dict(layer_norm=True, zoneout=(0.25, 0.125), proj_size=True, return_cells=True)
 FULL_LSTM = replace(GRU, function="lstm").given(**EVERY_OPTION)
-SLSTM = TracedLayers("slstm", None, "nlm_recurrent_forward", {"heads": 3}, marks=GRU.marks)
+SLSTM = traced("slstm", heads=3)
 
 GATED = Mixing("gated_linear", gated_tensors, "nlm_gated_linear")
 WINDOW = Mixing("window_linear", window_tensors, "nlm_window_linear")

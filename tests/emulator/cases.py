@@ -24,7 +24,7 @@ from nlm.kernels.runtime.gpus import TARGETS, simulate
 from nlm.kernels.runtime.tiles import Problem, Tile, force
 from tests.contract import ops
 from tests.contract.checks import check
-from tests.contract.ops import KEEP, RECOMPUTE
+from tests.contract.ops import KEEP, RECOMPUTE, traced
 from tests.emulator.races import Fault
 from tests.kernels.names import KERNELS
 
@@ -174,6 +174,11 @@ OTHERS = {
     "step-gru": (ops.GRU_STEP, BF16, (70, 72, 40)),
     "layers-full-multi-SM": (ops.FULL_LSTM.under(strategies.MULTI_SM), BF16, (5, 8, 19)),
     "layers-float32-multi-SM": (ops.LSTM.under(strategies.MULTI_SM), F32, (5, 8, 16)),
+    "traced-slstm-heads": (traced("slstm", heads=2).under(strategies.MULTI_SM), BF16, (5, 8, 20)),
+    "traced-sums": (traced("from-ones", heads=2).under(strategies.MULTI_SM), F32, (5, 8, 20)),
+    "traced-spiking": (traced("spiking").under(strategies.SINGLE_SM), F32, (5, 8, 19)),
+    "traced-peephole": (traced("peephole").under(strategies.PER_STEP), BF16, (5, 8, 19)),
+    "traced-step": (traced("dreamer", T=1, marks=("resets",), kernel="nlm_step"), BF16, (5, 8, 19)),
 }
 
 

@@ -5,11 +5,10 @@ A program of its own, because a process either interprets kernels or compiles th
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
 import sys
-import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -31,13 +30,12 @@ from nlm.kernels.recurrent import strategies
 from nlm.kernels.recurrent import tiling as step_tiling
 from nlm.kernels.runtime.gpus import TARGETS, gpu_of
 from nlm.kernels.runtime.launch import launch
-from nlm.kernels.runtime.offline import compiling_for
+from nlm.kernels.runtime.offline import compiling_for, disassemble
 from nlm.kernels.runtime.tiles import Problem, force
-from nlm.layers.recurrent import Recurrent
 from tests.contract import ops
 from tests.contract.checks import leaves, run
 from tests.kernels.hazards import hazards_in
-from tests.layers.new_cell import cell_of_the_manual
+from tests.layers import cells
 
 INSTRUCTIONS = (
     r"wgmma|mma\.sync|tcgen05\.mma|v_mfma|cp\.async\.bulk|cp\.async\.cg|tf32|fma\.rn\.f32"
@@ -276,6 +274,47 @@ def multi_sm_layer():
     return facts(compiled)
 
 
+def trained_layer(kind, H, gpu=H100, T=8, dtype=torch.bfloat16, **options):
+    """`kind` is a class, or the name of a traced cell."""
+    kind = functools.partial(nlm.Recurrent, cells.cell(kind)) if isinstance(kind, str) else kind
+    with compiling_for(gpu) as compiled:
+        train(kind(H, H, device="meta", dtype=dtype, **options), meta(T, 16, H, dtype=dtype))
+    return compiled
+
+
+def traced_cell(name, heads):
+    return [
+        fact for H in (128, 512) for fact in facts(trained_layer(name, H, heads=int(heads)), H=H)
+    ]
+
+
+def traced_and_written_lstm():
+    def sass(kernel):
+        return len(re.findall(r"/\*[0-9a-f]{4,5}\*/", disassemble(kernel)))
+
+    return [
+        facts([kernel], H=H, traced=kind == "lstm", sass=sass(kernel))[0]
+        for H in (128, 512)
+        for kind in ("lstm", nlm.LSTM)
+        for kernel in trained_layer(kind, H)
+    ]
+
+
+def many_gates(z, state):
+    return sum(gate.tanh() for gate in z)
+
+
+def traced_steps(arch):
+    """The widest row that a step takes whole, more gates than any built-in cell, and heads."""
+    nine = functools.partial(nlm.Recurrent, nlm.Cell(many_gates, gates=9))
+    layers = (("dreamer", 256, 1), (nine, 256, 1), ("from-ones", 24, 1), ("slstm", 256, 4))
+    return [
+        fact
+        for kind, H, heads in layers
+        for fact in facts(trained_layer(kind, H, TARGETS[arch], 1, torch.float32, heads=heads))
+    ]
+
+
 def rows_of_200():
     with compiling_for(TARGETS["sm_80"]) as compiled:
         step_kernel(torch.bfloat16, H=200)
@@ -300,7 +339,7 @@ def pipelined_cast():
 
 
 def gates_that_share_a_result():
-    """Backward adds up a matmul for each gate. The manual's new cell has two."""
+    """Backward adds up a matmul for each gate. A LiGRU has two."""
     shape = strategies.Shape("gru", torch.bfloat16, "ieee", 64, 256, 256, 1, False, False)
     [wide] = [
         tile for tile in strategies.candidates(TARGETS["sm_100"], shape) if tile.block_m == 64
@@ -308,11 +347,9 @@ def gates_that_share_a_result():
     with (
         compiling_for(TARGETS["sm_100"]) as compiled,
         mock.patch.object(strategies, "tiles_for", lambda *_: [wide]),
-        tempfile.TemporaryDirectory() as folder,
-        cell_of_the_manual(Path(folder)),
     ):
-        for cell in ("update", "gru", "lstm"):
-            layer = Recurrent(cell, 256, 256, device="meta", dtype=torch.bfloat16)
+        for kind in (functools.partial(nlm.Recurrent, cells.cell("ligru")), nlm.GRU, nlm.LSTM):
+            layer = kind(256, 256, device="meta", dtype=torch.bfloat16)
             train(layer, meta(2, 64, 256, dtype=torch.bfloat16))
     return facts(compiled)
 

@@ -93,6 +93,37 @@ def test_a_multi_sm_layer_acquires_what_its_group_wrote(compile_with):
         assert any(name.endswith(".acquire") for name in kernel["instructions"]), kernel
 
 
+TRACED = [(name, 1) for name in ("ligru", "coupled", "peephole", "slstm", "spiking", "dreamer")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, heads", [*TRACED, ("slstm", 4)])
+def test_a_traced_cell_does_not_spill_on_an_h100(compile_with, name, heads):
+    kernels = compile_with("traced_cell", name, str(heads))
+    assert len(kernels) == 4 and {kernel["kernel"] for kernel in kernels} == TIME_LOOPS
+    for kernel in kernels:
+        assert_can_run(kernel, "sm_90")
+        assert_no_spills(kernel)
+
+
+@pytest.mark.slow
+def test_a_traced_lstm_has_the_instructions_of_the_written_one(compile_with):
+    counts = {}
+    for kernel in compile_with("traced_and_written_lstm"):
+        counts.setdefault((kernel["kernel"], kernel["H"]), {})[kernel["traced"]] = kernel["sass"]
+    assert len(counts) == 4
+    assert all(0 < count[True] <= 1.05 * count[False] for count in counts.values()), counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_86", "gfx942"])  # which have the least shared memory
+def test_a_traced_cells_step_fits_its_gpu(compile_with, arch):
+    kernels = compile_with("traced_steps", arch)
+    assert [kernel["kernel"] for kernel in kernels].count("nlm_step") == 4
+    for kernel in kernels:
+        assert_can_run(kernel, arch)
+
+
 def test_benchmark_shapes_on_an_h100(compile_with):
     heads = [case.name for case in GPU_CASES if case.op.startswith("linear_") and not case.graph]
     kernels = compile_with("benchmark_shapes", *heads)

@@ -16,7 +16,7 @@ from nlm.kernels.runtime import tiles
 from nlm.kernels.runtime.events import Launch, listening
 from nlm.kernels.runtime.gpus import TARGETS, simulate
 from tests.contract.checks import check
-from tests.contract.ops import FULL_LSTM, GRU, LSTM
+from tests.contract.ops import FULL_LSTM, GRU, LSTM, traced
 
 GPU = torch.cuda.is_available()
 interpreted = pytest.mark.skipif(GPU, reason="it needs the interpreter")
@@ -35,6 +35,7 @@ def checks(kernels, monkeypatch):
     )
     monkeypatch.setattr(stack, "chosen_backend", lambda *_: "auto")
     monkeypatch.setattr(self_check, "_passed", set())
+    monkeypatch.setattr(self_check, "_barred", set())
     monkeypatch.setattr(time_loop, "multi_sm_failures", {})
     monkeypatch.delenv(self_check.SWITCH, raising=False)
     monkeypatch.setattr(self_check, "STEPS", self_check.STEPS if GPU else 3)
@@ -174,3 +175,21 @@ def test_layers_step_in_a_graph_that_is_captured_before_the_check(kernels, check
     assert taken() == [MULTI_SM]
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         assert taken() == [MULTI_SM]
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize(
+    "name", ["slstm", *(pytest.param(n, marks=pytest.mark.slow) for n in ("spiking", "dreamer"))]
+)
+def test_a_traced_cell_is_checked_and_passes(kernels, checks, name):
+    assert regimes_taken(kernels, traced(name), dtype=torch.float32) == [MULTI_SM, MULTI_SM]
+    assert checks.call_count == 2
+
+
+@interpreted
+def test_a_traced_cell_that_fails_bars_only_its_own_kernel(kernels, checks, monkeypatch):
+    monkeypatch.setattr("nlm.kernels.recurrent.forward.wait", lambda _, group, due: due)
+    with pytest.warns(UserWarning, match="cannot be used for cell_.*results differ") as caught:
+        for _ in range(2):
+            assert regimes_taken(kernels, traced("ligru")) == [PER_STEP, MULTI_SM]
+    assert len(caught) == 1 and checks.call_count == 2 and not time_loop.multi_sm_failures

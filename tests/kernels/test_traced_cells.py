@@ -7,26 +7,22 @@ import torch
 
 import nlm
 from nlm.kernels.recurrent.operands import MULTI_SM, PER_STEP, SINGLE_SM, STRATEGIES
-from nlm.kernels.runtime.events import Launch, listening
+from nlm.kernels.runtime.events import Launch, RouteChoice, listening
 from tests.contract import test_citizenship as citizenship
 from tests.contract.checks import check
-from tests.contract.ops import SLSTM, each, each_dtype
+from tests.contract.ops import each, each_dtype, traced
 from tests.layers import cells
 
 SMALL = (5, 8, 18)  # three programs share a weight, and two a head's
 
 
-def layers(name, heads=1, **changes):
-    return dataclasses.replace(SLSTM, function=name, options={"heads": heads}, **changes)
-
-
 LITERATURE = {
-    name: layers(name) for name in ("ligru", "coupled", "peephole", "slstm", "spiking", "dreamer")
+    name: traced(name) for name in ("ligru", "coupled", "peephole", "slstm", "spiking", "dreamer")
 }
-LITERATURE["slstm-heads"] = layers("slstm", heads=2)
+LITERATURE["slstm-heads"] = traced("slstm", heads=2)
 # Heads meet separate gates, a sum over all units, and an h that does not start at zero.
-CORNERS = {f"{name}-heads": layers(name, heads=2) for name in ("gru", "from-ones")}
-CORNERS["from-ones"] = layers("from-ones")
+CORNERS = {f"{name}-heads": traced(name, heads=2) for name in ("gru", "from-ones")}
+CORNERS["from-ones"] = traced("from-ones")
 QUICK = {
     ("peephole", PER_STEP),
     ("slstm-heads", MULTI_SM),
@@ -57,7 +53,7 @@ def test_each_cell_in_each_strategy(op, kernels, strategy):
 @pytest.mark.parametrize("strategy", [MULTI_SM, PER_STEP])
 @pytest.mark.parametrize("name", ["slstm", "dreamer"])
 def test_heads_in_both_directions_and_several_tiles_of_the_batch(kernels, name, strategy):
-    op = layers(name, heads=2, T=2).given(bidirectional=True).under(strategy)
+    op = traced(name, heads=2, T=2).given(bidirectional=True).under(strategy)
     check(op, kernels, op.tensors(kernels, size=(17, 8, 18)))
 
 
@@ -105,7 +101,6 @@ def test_a_row_too_wide_for_one_program_takes_the_time_loop(kernels):
 
 def test_no_zero_block_is_multiplied(kernels):
     """Four heads are four groups, each with the reduction of a layer a quarter the size."""
-    from nlm.kernels.runtime.events import RouteChoice
 
     def route(H, heads):
         layer = nlm.SLSTM(8, H, heads=heads, device="meta", dtype=torch.bfloat16)
@@ -121,7 +116,7 @@ def test_no_zero_block_is_multiplied(kernels):
 @pytest.mark.slow
 @pytest.mark.parametrize("T", [1, 3])
 def test_a_traced_layer_is_a_good_citizen(route, T):
-    op = layers("peephole", heads=3, T=T, marks=("resets",))
+    op = traced("peephole", heads=3, T=T, marks=("resets",))
     op = dataclasses.replace(op, kernel="nlm_step") if T == 1 else op
     citizenship.test_autocast(op, route, torch.bfloat16, backward_inside=False)
     route.launched.clear()

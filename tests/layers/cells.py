@@ -16,7 +16,9 @@ def ligru(z, state):
 
 def gru(z, state):
     reset, update, from_input, from_state = z
-    return torch.lerp((from_input + reset.sigmoid() * from_state).tanh(), state[0], update.sigmoid())
+    return torch.lerp(
+        (from_input + reset.sigmoid() * from_state).tanh(), state[0], update.sigmoid()
+    )
 
 
 def lstm(z, state):

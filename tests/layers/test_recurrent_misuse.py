@@ -68,7 +68,7 @@ WRONG_CALLS = [
     ({"lengths": "1231"}, TypeError, "lengths is a str"),
     ({"lengths": LENGTHS.to("meta")}, ValueError, "lengths is on meta"),
     ({"input": PACKED, "lengths": LENGTHS[:2]}, ValueError, "must be None for a PackedSequence"),
-    ({"resets": X[..., 0]}, TypeError, "resets has dtype torch.float32"),
+    ({"resets": X[..., 0].cfloat()}, TypeError, "resets has dtype torch.complex64"),
     ({"resets": X[0] > 0}, ValueError, r"resets has shape \(4, 5\), and needs \(3, 4\)"),
 ]
 

@@ -207,3 +207,15 @@ def test_a_parametrized_norm_is_reset_to_the_identity(kind, suffix, name, start)
     getattr(layer, name + suffix).data.fill_(7)
     layer.reset_parameters()
     assert (getattr(layer, name + suffix) == start).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8], ids=str)
+def test_resets_of_any_real_dtype_reset_where_they_are_not_zero(route, dtype):
+    x = torch.randn(2, 3, 4, device=route.device)
+    done = torch.tensor([[0, 1, 0], [2, 0, 0.5 if dtype.is_floating_point else 255]]).to(x.device)
+    layer, h = nlm.GRU(4, 4).to(x.device), torch.ones_like(x[:1])
+    calls = [lambda resets: layer(x, h, resets=resets)[0]]
+    for cell in (nlm.GRUCell(4, 4), nlm.GRUCell(4, 4, layer_norm=True)):
+        calls.append(lambda resets, cell=cell: cell.to(x.device)(x[0], h[0], resets[1]))
+    for call in calls:
+        assert torch.equal(call(done.to(dtype)), call(done != 0))

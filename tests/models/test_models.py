@@ -52,7 +52,7 @@ def test_decoding_in_pieces_equals_the_whole_pass(changes, size):
     assert_close((torch.cat(pieces, 1), state), model.compose(ids, []))
 
 
-@pytest.mark.parametrize("name", ["window", "cnn", "lstm", "mamba", "transformer"])
+@pytest.mark.parametrize("name", ["window", "cnn", "lstm", "slstm", "mamba", "transformer"])
 def test_a_training_step_on_the_kernels_equals_the_fallbacks(request, name):
     def step(model):
         loss = model(ids[:, :3].to(device), ids[:, 1:4].to(device), [])[0]
@@ -64,9 +64,8 @@ def test_a_training_step_on_the_kernels_equals_the_fallbacks(request, name):
     kernels = request.getfixturevalue("kernels")
     device = kernels.device
     assert_close(step(model.to(device)), wanted, check_device=False)
-    own = {"window": "window_linear", "lstm": "recurrent_forward", "mamba": "scan"}.get(
-        name, "gated_linear"
-    )
+    special = {"window": "window_linear", "mamba": "scan"}
+    own = "recurrent_forward" if "lstm" in name else special.get(name, "gated_linear")
     assert {f"nlm_{own}", "nlm_exponentials"} <= set(kernels.launched)
 
 

@@ -34,6 +34,14 @@ def test_converting_an_lstm(example):
     assert before == pytest.approx(first, abs=2e-3) and last < first - 1
 
 
+@pytest.mark.slow
+def test_a_cell_of_ones_own_keeps_parity_on_longer_strings(capsys):
+    path = ROOT / "examples/parity.py"
+    runpy.run_path(str(path))
+    accuracy = dict(re.findall(r"length (\d+): ([\d.]+)%", capsys.readouterr().out))
+    assert float(accuracy["256"]) > 99 and len(path.read_text("utf-8").splitlines()) < 60
+
+
 def test_converting_a_gpt(example):
     with no_logits():
         ours = example("convert_gpt.py")

@@ -26,6 +26,7 @@ CELL = "(input_size, hidden_size, bias=True, device=None, dtype=None, *, layer_n
 SIZES = "input_size, hidden_size, num_layers=1"
 STACK = "bias=True, batch_first=False, dropout=0.0, bidirectional=False"
 OPTIONS = "device=None, dtype=None, *, layer_norm=False, zoneout=0.0, weight_dropout=0.0"
+TRACED = "device=None, dtype=None, *, heads=1, weight_dropout=0.0"
 SEQUENCES = "self, input, hx=None, lengths=None, resets=None"
 SHARE = "sampled_backward=None"
 CONVERTED = f"memory_budget=None, strict=False, {SHARE}"
@@ -55,13 +56,19 @@ SIGNATURES = {
     "GRU.forward": f"({SEQUENCES})",
     "LSTM": f"({SIZES}, {STACK}, proj_size=0, {OPTIONS})",
     "LSTM.forward": f"({SEQUENCES}, return_cells=False)",
+    "Cell": "(function, gates, states=1, *, initial=None, parameters=None, separate_gates=0)",
+    "Recurrent": f"(cell, {SIZES}, {STACK}, {TRACED})",
+    "Recurrent.forward": f"({SEQUENCES})",
+    "SLSTM": f"({SIZES}, {STACK}, {TRACED})",
+    "SLSTM.forward": f"({SEQUENCES})",
     "GatedLinear": f"(in_features, out_features, {MADE}, *, activation='swiglu')",
     "GatedLinear.forward": "(self, input)",
     "WindowLinear": f"(window, embedding_dim, out_features, {MADE}, *, activation='tanh')",
     "WindowLinear.forward": "(self, ids, embedding)",
     "SelectiveScan": "(features, state_size=16, device=None, dtype=None, *, rank=None)",
     "SelectiveScan.forward": "(self, input, state=None, resets=None)",
-    "convert": "(model, *, head=None, memory_budget=None, strict=KEEP, sampled_backward=KEEP)",
+    "convert": "(model, *, head=None, memory_budget=None, strict=KEEP, sampled_backward=KEEP, "
+    "subclass=False)",
     "revert": "(model)",
     "patch_trl": "(*, memory_budget=None)",
     "logprobs": "(model, input_ids=None, labels=None, *, temperature=1.0, **inputs)",

@@ -43,6 +43,8 @@ class Lowering:
     def run(self) -> Any:
         for self.node in self.module.graph.nodes:  # noqa: B020
             node = self.node
+            if getattr(node.meta.get("val"), "is_meta", False):
+                continue  # PyTorch works out a shape, as it does for a gradient that is all zeros
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
             self.sample.program.in_backward |= not self.upstream.isdisjoint(node.all_input_nodes)
             if node.op == "output":
@@ -104,4 +106,5 @@ class Lowering:
         tags = args[0].reshape(made.shape) if name in rules.RESHAPES else op(*args, **kwargs)
         if name in rules.VIEWS:
             self.shared.add(self._storage(self.sample.tagged(args[0])))
-        return fx.node.map_aggregate(tags, self.sample.tagged)
+        tagged = self.sample.tagged
+        return tagged(tags) if isinstance(tags, Tensor) else list(map(tagged, tags))

@@ -243,7 +243,9 @@ RULES |= {
     "_to_copy": lambda x: x,
     "copy": lambda old, new, non_blocking=False: new,
     "fill": lambda old, value: value,
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda *_: 0),
+    **dict.fromkeys(
+        ("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"), lambda *_: 0
+    ),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_: 1),
     **dict.fromkeys(("empty", "empty_like", "new_empty"), lambda *_: math.nan),
     **dict.fromkeys(("full", "full_like", "new_full", "scalar_tensor"), lambda *args: args[-1]),

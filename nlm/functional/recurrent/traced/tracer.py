@@ -101,7 +101,8 @@ class Tracer:
             why = str(error)
             if not isinstance(error, Untraceable):
                 why = f"with B={B} and H={H} it raises {type(error).__name__}: {why}"
-            frames = traceback.extract_tb(error.__traceback__)
+            stack = traceback.extract_tb(error.__traceback__)
+            frames = itertools.dropwhile(lambda frame: frame.name != "_both_passes", stack)
             users = [frame for frame in frames if not frame.filename.startswith(NOT_THE_USERS)]
             where = "".join(traceback.format_list(users[-1:])).rstrip()
             message = f"the cell {self.label} cannot be traced: {why}\n{where}".rstrip()
