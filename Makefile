@@ -34,7 +34,7 @@ NEWEST_ONLY := tests/package/test_examples.py::test_converting_a_gpt \
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 RESULTS ?= gpu-results
 
-.PHONY: demo check test test-oldest test-newest lint gpu
+.PHONY: demo check test test-all test-oldest test-newest lint gpu
 
 demo: $(READY)
 	$(BIN)/nlm train
@@ -43,8 +43,11 @@ demo: $(READY)
 check: lint
 	$(BIN)/python $(PYTEST) $(QUICK)
 
-test: $(READY) $(OLDEST_TRITON)/.ready $(PEERS)/.ready
-	NLM_OLDEST_TRITON="$(abspath $(OLDEST_TRITON))" NLM_PEERS="$(abspath $(PEERS))" $(BIN)/python $(PYTEST) $(ARGS)
+# tests/selection.py says which tests are slow.
+test: QUICK_ONLY := -m "not slow"
+test test-all: $(READY) $(OLDEST_TRITON)/.ready $(PEERS)/.ready
+	NLM_OLDEST_TRITON="$(abspath $(OLDEST_TRITON))" NLM_PEERS="$(abspath $(PEERS))" \
+		$(BIN)/python $(PYTEST) $(QUICK_ONLY) $(ARGS)
 
 test-oldest: $(OLDEST_TORCH)/.ready
 	$(OLDEST_TORCH)/bin/python $(PYTEST) $(QUICK) $(VERSION_BOUND) $(ARGS)

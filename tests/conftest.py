@@ -10,6 +10,7 @@ import nlm
 from nlm.functional.backends import HAS_TRITON
 from nlm.functional.head.backend import Backend
 
+pytest_plugins = ["tests.selection"]
 GPU = torch.cuda.is_available()
 EMULATED = os.environ.get("NLM_EMULATE")  # a GPU, such as sm_90, whose PTX tests/emulator runs
 if not (GPU or EMULATED):
@@ -35,12 +36,6 @@ ROUTES = {
     "kernels": ("triton", "cuda" if GPU else "cpu"),
     **({"gpu-fallback": ("torch", "cuda")} if GPU else {}),
 }
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--all-compiles", action="store_true", help="every tile, for every GPU and Triton version"
-    )
 
 
 @pytest.hookimpl(wrapper=True)

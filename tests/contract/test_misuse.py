@@ -59,8 +59,7 @@ def test_a_wrong_input(op, route):
 def test_a_wrong_head_option(op, route, name, value):
     with pytest.raises((ValueError, TypeError), match=f"^{name} is .*, and (must|needs)"):
         op.given(**{name: value}).formula()(**op.tensors(route))
-    # Whether a budget is too small depends on how many of the targets count.
-    assert route.launched == ["nlm_read_targets"] * (route.kernels and op is LOSS and value == 100)
+    assert not route.launched
 
 
 WRONG_OPTIONS = [

@@ -10,7 +10,7 @@ import torch
 
 import nlm
 from nlm.kernels.recurrent import strategies, time_loop
-from nlm.kernels.recurrent.operands import STRATEGIES, SequenceInfo
+from nlm.kernels.recurrent.operands import STRATEGIES, SequenceInfo, Weights
 from nlm.kernels.recurrent.strategies import (
     MULTI_SM,
     PER_STEP,
@@ -92,7 +92,6 @@ def test_layers_deeper_than_a_chunk(kernels, strategy):
 def test_a_layer_that_leaves_little_shared_memory(kernels):
     tile = tiles.Tile(16, 32, 32, num_warps=2, num_stages=1, split_k=2, persistent=1)
     op = dataclasses.replace(GRU, T=2, most=(3, 70))
-    strategies.launches.cache_clear()
     with (
         mock.patch.object(strategies, "tiles_for", lambda *_: [tile]),
         mock.patch.object(strategies, "_spare_bytes", lambda *_: 3 * 1024),
@@ -101,7 +100,6 @@ def test_a_layer_that_leaves_little_shared_memory(kernels):
         [config] = strategies.launches(H100, shape, tile, False)
         assert (config.recurrence.staged, config.recurrence.merges_gates) == (2, False)
         check(op, kernels, op.tensors(kernels, torch.bfloat16))
-    strategies.launches.cache_clear()
 
 
 @pytest.mark.hardware
@@ -216,7 +214,7 @@ def test_layers_with_offsets_past_32_bits(kernels, batch_first):
 
     last_rows(z).copy_(x)
     h = torch.empty(1, B, H, dtype=torch.float16)
-    weights = time_loop.Weights(*[rnn.weight_hh_l0.data[None]] * 2, *[None] * 7)
+    weights = Weights(*[rnn.weight_hh_l0.data[None]] * 2, *[None] * 7)
     tokens = y.view(B, T, H) if batch_first else y.view(T, B, H)
     layer = time_loop.Layer(
         tokens, h, None, weights, SequenceInfo(*[None] * 5), "tanh", batch_first

@@ -246,7 +246,7 @@ def test_imports_point_one_way(layer):
     allowed = {layer} if layer == "reference" else {*LAYERS[LAYERS.index(layer) :], "reference"}
     paths = [*(ROOT / "nlm" / layer).resolve().rglob("*.py"), *ROOT.glob(f"nlm/{layer}.py")]
     assert paths
-    for path in paths:
+    for path in (path for path in paths if path.parent.name != "scripts"):  # which nothing imports
         assert set(re.findall(r"\bnlm\.(?!__version__)(\w+)", imported_by(path))) <= allowed, path
 
 
