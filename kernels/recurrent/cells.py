@@ -156,9 +156,7 @@ def carried_or_initial(carried: tl.tensor, c: tl.tuple, CELL: tl.constexpr) -> t
 
 @triton.jit
 def as_saved(z: tl.tuple, DTYPE: tl.constexpr, CELL: tl.constexpr) -> tuple:
-    """Backward runs the cell again on z as DTYPE holds it. A traced cell may have a threshold,
-    which must fall the same way both times."""
-    if CELL.traced:
+    if CELL.sensitive:
         z = [block.to(DTYPE).to(tl.float32) for block in z]
     return z
 

@@ -30,6 +30,10 @@ class CellSpec:
     traced: bool = False  # from a PyTorch function. Only such a cell has the fields below.
     unit_parameters: int = 0  # its own, each with a value for every unit
     sums_units: bool = False  # so that a program needs whole rows
+    # Backward runs the cell again, on what forward saved. Sums and products of sigmoids and tanhs
+    # bear its being rounded to 16 bits, and a threshold or an exponential does not. So a sensitive
+    # cell's states are saved in float32, and forward too sees z as it is saved.
+    sensitive: bool = False
 
     @property
     def num_preacts(self) -> int:
@@ -165,8 +169,7 @@ class Layer(NamedTuple):
     def empty_saved(self, save: bool) -> "Saved":
         cell, H = CELLS[self.cell], self.H
         widths = (cell.num_preacts * H, self.h.shape[2], cell.cell_states * H, cell.gates * H, H)
-        # Backward runs the cell again, and a traced one may exponentiate a state or threshold it.
-        dtypes = (None, None, torch.float32 if cell.traced else None, None, None)
+        dtypes = (None, None, torch.float32 if cell.sensitive else None, None, None)
         needed = self.saved_parts() if save else [True, False, False, False, False]
         return Saved._make(
             self.by_token(width, dtype) if need else None

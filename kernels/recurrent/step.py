@@ -182,7 +182,7 @@ def nlm_step_gradients(
     )
     write(d_input, offs.b, offs.row_mask, offs, dz[: CELL.gates])
     write(d_state, offs.b, offs.row_mask, offs, hidden_part(dz, CELL))
-    for i in tl.static_range(len(d_old)):
+    for i in tl.static_range(len(old)):
         write(d_old[i], offs.b, offs.row_mask, offs, (tl.where(carried, direct[i], 0.0),))
     write(d_unit, offs.b, offs.row_mask, offs, to_unit)
 

@@ -16,6 +16,7 @@ VALUES = [0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -3.0, 3.0, 1e-4, -1e-4, 21.0, -21
 
 def in_place(a, b):
     total = a.clone()
+    total[b > 1] = 0.5
     total.mul_(b).addcmul_(a, b, value=2).clamp_(min=-4)
     return F.leaky_relu(total + 1, inplace=True) + torch.empty_like(a).fill_(2).copy_(b)
 

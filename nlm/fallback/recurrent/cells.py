@@ -33,8 +33,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "gru": _gru,
     "lstm": _lstm,
 }
-# Each traced cell's own function, of z, the state and its parameters.
-TRACED_FORMULAS: dict[str, Callable[..., Sequence[Tensor]]] = {}
+# Given a traced cell's parameters, its own function of z and the state.
+TRACED_FORMULAS: dict[str, Callable[[Sequence[Tensor]], Callable[..., Sequence[Tensor]]]] = {}
 
 
 def preactivations(from_input: Tensor, from_state: Tensor, cell: CellSpec) -> Sequence[Tensor]:

@@ -1,5 +1,6 @@
 """One layer with any options, as a loop over time that rounds where the kernels do."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -11,6 +12,10 @@ from nlm.common.gemm import acc_dtype
 from nlm.fallback.modes import without_autocast
 from nlm.fallback.recurrent.cells import FORMULAS, TRACED_FORMULAS, preactivations, rounded
 from nlm.kernels.recurrent.operands import CELLS, NORM_EPSILON, Layer, Weights
+from nlm.torch_private import transforming
+
+# A CPU multiplies by a transposed copy of the weight a tenth faster, which repays it by then.
+MIN_STEPS_TO_TRANSPOSE = 16
 
 
 class _Tokens:
@@ -65,12 +70,14 @@ def _built_in(layer: Layer, w: Weights) -> tuple[Tensor | None, Advance]:
 
 def _traced(layer: Layer, w: Weights) -> tuple[Tensor | None, Advance]:
     """The same for a cell's own function, with as few ops around it as a step can have."""
-    cell, formula = CELLS[layer.cell], TRACED_FORMULAS[layer.cell]
+    cell, with_parameters = CELLS[layer.cell], TRACED_FORMULAS[layer.cell]
     dtype, wide, heads, gates = layer.x.dtype, w.w_hh.dtype, layer.heads, cell.gates
-    unit = () if w.unit is None else w.unit.chunk(cell.unit_parameters)
+    formula = with_parameters(() if w.unit is None else w.unit.chunk(cell.unit_parameters))
     weight = w.w_hh.T
     if heads > 1:  # (heads, a head's units, its columns of every gate)
         weight = w.w_hh.unflatten(0, (gates, heads, -1)).permute(1, 3, 0, 2).flatten(2)
+    elif layer.T >= MIN_STEPS_TO_TRANSPOSE:
+        weight = weight.contiguous()
 
     def plus_matmul(addend: Tensor | None, h: Tensor) -> Tensor:
         if heads == 1:
@@ -84,9 +91,9 @@ def _traced(layer: Layer, w: Weights) -> tuple[Tensor | None, Advance]:
             z = preactivations(from_input, plus_matmul(w.b_hh, old[0]), cell)
         else:
             z = plus_matmul(from_input, old[0]).chunk(gates, 1)
-        if dtype != wide:
+        if cell.sensitive and dtype != wide:
             z = [rounded(block, dtype) for block in z]
-        return [new if new.dtype == wide else new.to(wide) for new in formula(z, old, unit)]
+        return [new if new.dtype is wide else new.to(wide) for new in formula(z, old)]
 
     apart = cell.separate_gates or w.b_ih is None or w.b_hh is None
     return w.b_ih if apart else w.b_ih + w.b_hh, advance  # type: ignore[operator]
@@ -97,9 +104,13 @@ def _direction(layer: Layer, direction: int, cells: bool) -> list[Tensor | None]
     w = Weights(*(None if t is None else t[direction].to(acc_dtype(dtype)) for t in layer.weights))  # type: ignore[arg-type]
     lengths, _, resets, *keeps = layer.seq
     x = layer.x.flatten(0, -2).to(acc_dtype(dtype))
-    products = rounded(_normalised(rounded(linear(x, w.w_ih), dtype), w.gain_ih), dtype)
     bias, advance = (_traced if cell.traced else _built_in)(layer, w)
-    from_input = tokens.by_step(products if bias is None else products + bias)
+    if cell.traced and dtype == x.dtype:  # nothing is rounded before the bias
+        products = linear(x, w.w_ih, bias)
+    else:
+        products = rounded(_normalised(rounded(linear(x, w.w_ih), dtype), w.gain_ih), dtype)
+        products = products if bias is None else products + bias
+    from_input = tokens.by_step(products)
     # A dead row's step is thrown away, and must not be NaN. A traced cell may divide by a state or
     # by a variance, so its dead rows get values that are neither zero nor equal.
     idle_z: Tensor | float = 0
@@ -116,25 +127,30 @@ def _direction(layer: Layer, direction: int, cells: bool) -> list[Tensor | None]
     if layer.c is not None:
         state += layer.c[direction].to(x.dtype).chunk(cell.cell_states, -1)
     history: list[list[Tensor]] = [[] for _ in state[: 1 + cells]]
-    for t in reversed(range(T)) if direction else range(T):
-        old, mark = state, t + direction
-        if fresh is not None and mark < T:
-            reset = fresh[mark] if lengths is None else fresh[mark] & (lengths > mark)[:, None]
-            old = [a.masked_fill(reset, b) for a, b in zip(state, cell.initial, strict=True)]
-        live = None if lengths is None else (lengths > t)[:, None]
-        if live is None:
-            new = advance(from_input[t], old)
-        else:
-            old = [part.where(live, idle_state) for part in old]
-            new = advance(from_input[t].where(live, idle_z), old)
-        for i, share in enumerate(shares):
-            if share is not None:
-                new[i] = torch.lerp(new[i], old[i], share[t].to(new[i].dtype))
-        if dtype != x.dtype:
-            new[0] = rounded(new[0], dtype)
-        state = new if live is None else [a.where(live, b) for a, b in zip(new, state, strict=True)]
-        for steps, part in zip(history, new, strict=False):
-            steps.append(part if live is None else part.where(live, 0))
+    # Inference mode makes each small op cheaper. The results are copied outside it.
+    unrecorded = not (torch.is_grad_enabled() or transforming() or torch.jit.is_tracing())
+    with torch.inference_mode() if unrecorded else contextlib.nullcontext():
+        for t in reversed(range(T)) if direction else range(T):
+            old, mark = state, t + direction
+            if fresh is not None and mark < T:
+                reset = fresh[mark] if lengths is None else fresh[mark] & (lengths > mark)[:, None]
+                old = [a.masked_fill(reset, b) for a, b in zip(state, cell.initial, strict=True)]
+            live = None if lengths is None else (lengths > t)[:, None]
+            if live is None:
+                new = advance(from_input[t], old)
+            else:
+                old = [part.where(live, idle_state) for part in old]
+                new = advance(from_input[t].where(live, idle_z), old)
+            for i, share in enumerate(shares):
+                if share is not None:
+                    new[i] = torch.lerp(new[i], old[i], share[t].to(new[i].dtype))
+            if dtype != x.dtype:
+                new[0] = rounded(new[0], dtype)
+            state = (
+                new if live is None else [a.where(live, b) for a, b in zip(new, state, strict=True)]
+            )
+            for steps, part in zip(history, new, strict=False):
+                steps.append(part if live is None else part.where(live, 0))
     y, *every_c = (tokens.from_steps(steps[:: -1 if direction else 1], len(x)) for steps in history)
     h, *c = state
     return [y, h, torch.cat(c, -1) if c else None, every_c[0] if cells else None]
@@ -149,7 +165,8 @@ def recurrent_forward(layer: Layer, cells: bool) -> list[Tensor]:
     with without_autocast(layer.x):
         directions = [_direction(layer, i, cells) for i in range(len(layer.h))]
     y, h, c, every_c = zip(*directions, strict=True)
-    results = [torch.cat(y, -1).to(layer.x.dtype), torch.stack(h).to(layer.x.dtype)]
+    output = torch.cat(y, -1) if len(y) > 1 else y[0]
+    results = [output.to(layer.x.dtype), torch.stack(h).to(layer.x.dtype)]
     if layer.c is not None:
         results.append(torch.stack(c).to(layer.c.dtype))
         if cells:

@@ -92,7 +92,7 @@ class Lowering:
         """In the dtype and shape that PyTorch gave. Integers are held as floats."""
         result = result if isinstance(result, Symbol) else self.sample.filled(result)
         if made.dtype == torch.bool:
-            result = result.as_bool()
+            result = result if result.is_bool else result != 0
         elif made.dtype in (torch.int32, torch.int64):
             result = rules.trunc(result) if truncate else result
         elif made.dtype not in (torch.float32, torch.get_default_dtype()):

@@ -20,6 +20,9 @@ MAXIMUM, MINIMUM = (
 SUM_OF_UNITS = "tl.sum(tl.where(own.col_mask, {0}, 0.0), 1, keep_dims=True)"
 MAX_OF_UNITS = 'tl.max(tl.where(own.col_mask, {0}, float("-inf")), 1, keep_dims=True)'
 SUM_OF_ROWS = "{0}"  # left to the caller; see `Line.awaits_row_sum`
+SIGMOID, TANH = "sigmoid({0})", "tanh({0})"
+OVER_UNITS = {SUM_OF_UNITS, MAX_OF_UNITS}
+GATING = {ADD, SUBTRACT, MULTIPLY, NEGATE, SIGMOID, TANH, SUM_OF_ROWS}  # all that an LSTM needs
 ZERO = 0  # the number of the line that holds it
 
 MIXES_ROWS = "mixes the rows of the batch, which different programs hold"
@@ -92,7 +95,7 @@ class Program:
         if awaits and not self._is_linear(template, operands):
             raise Untraceable(MIXES_ROWS)
         by_row = any(line.by_row for line in lines)
-        by_unit = any(line.by_unit for line in lines) and "own.col_mask" not in template
+        by_unit = any(line.by_unit for line in lines) and template not in OVER_UNITS
         awaits = awaits or template == SUM_OF_ROWS
         return self._add(Line(template, tuple(operands), is_bool, by_row, by_unit, awaits))
 
@@ -115,9 +118,9 @@ class Program:
                 needed.update(self.lines[number].operands)
         return sorted(needed)
 
-    def sums_units(self, results: Sequence[int]) -> bool:
-        templates = {self.lines[number].template for number in self.needed_for(results)}
-        return bool(templates & {SUM_OF_UNITS, MAX_OF_UNITS})
+    def operations(self, results: Sequence[int]) -> set[str]:
+        """The templates that they are computed with."""
+        return {self.lines[n].template for n in self.needed_for(results) if self.lines[n].operands}
 
     def function(self, signature: str, *results: Sequence[int]) -> str:
         """A device function that returns a tuple of whole blocks for each of `results`."""

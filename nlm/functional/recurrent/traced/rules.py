@@ -10,7 +10,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from nlm.functional.recurrent.traced.program import MAXIMUM, MINIMUM, WHERE, Untraceable
+from nlm.functional.recurrent.traced.program import (
+    MAXIMUM,
+    MINIMUM,
+    SIGMOID,
+    TANH,
+    WHERE,
+    Untraceable,
+)
 from nlm.functional.recurrent.traced.symbols import Symbol, apply
 
 Dims = list[int] | None
@@ -20,13 +27,11 @@ def _primitive(template: str) -> Callable[..., Symbol]:
     return functools.partial(apply, template)
 
 
-where, maximum, minimum = map(_primitive, (WHERE, MAXIMUM, MINIMUM))
+where, maximum, minimum, sigmoid, tanh = map(_primitive, (WHERE, MAXIMUM, MINIMUM, SIGMOID, TANH))
 OF_TRITON = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "floor", "ceil", "erf", "sin", "cos")
 RULES: dict[str, Callable[..., Any]] = {f: _primitive(f"tl.{f}({{0}})") for f in OF_TRITON}
 exp, exp2, log, log2, sqrt, rsqrt, floor, ceil, erf, _, _ = RULES.values()
-sigmoid, tanh, expm1, finite_log1p = (
-    _primitive(f"{name}({{0}})") for name in ("sigmoid", "tanh", "expm1", "log1p")
-)
+expm1, finite_log1p = _primitive("expm1({0})"), _primitive("log1p({0})")
 
 
 def _times(factor: Any, x: Any) -> Any:
@@ -117,6 +122,15 @@ def _mish_backward(g: Symbol, x: Symbol) -> Symbol:
     return g * (gate + x * sigmoid(x) * (1 - gate) * (1 + gate))
 
 
+def _index_put(x: Symbol, indices: list[Any], value: Symbol, accumulate: bool = False) -> Symbol:
+    """`x[mask] = number`, with which many surrogate gradients are written."""
+    mask = indices[0]
+    by_mask = mask is not None and mask.is_bool and mask.tags.shape == x.tags.shape
+    if accumulate or not by_mask or value.tags.dim() > 0:
+        raise Untraceable("has a rule only for `x[mask] = number`; use torch.where")
+    return where(mask, value, x)
+
+
 def _amax(x: Symbol, dims: Dims = None, keepdim: bool = False) -> Symbol:
     return x.max(dims) + where(x != x, x, 0).sum(dims)  # the sum brings back a NaN
 
@@ -189,6 +203,7 @@ RULES |= {
     "logical_not": operator.invert,
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "index_put": _index_put,
     "heaviside": lambda x, at_zero: where(x == 0, at_zero, x > 0),
     "maximum": maximum,
     "minimum": minimum,

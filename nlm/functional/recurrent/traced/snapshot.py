@@ -7,6 +7,7 @@ follow a global, a closure or an attribute that changed. So both are made from t
 import abc
 import copy
 import functools
+import pickle
 import sys
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -92,7 +93,8 @@ class Snapshot:
     def _class(self, kind: type, remember: Any) -> type:
         """A class like it, and no subclass, whose `super()` would lead to the original."""
         special = type(kind) not in PLAIN_METACLASSES or "__slots__" in vars(kind)
-        if special or _is_library(kind.__module__):
+        watched = any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1])
+        if special or watched or _is_library(kind.__module__):
             return kind
         made = remember(type(kind)(kind.__name__, self.of(kind.__bases__), {}))
         for name in vars(kind).keys() - vars(made).keys():
@@ -102,14 +104,14 @@ class Snapshot:
     def _instance(self, value: Any, remember: Any, of: Any) -> Any:
         try:
             made = remember(copy.copy(value))
-        except (TypeError, RuntimeError, copy.Error):  # a lock, a file or compiled code
+        except (TypeError, RuntimeError, pickle.PickleError):  # a lock, a file or compiled code
             return remember(value)
         if made is value:
             return value
         if isinstance(value, list | dict):
             for key in range(len(value)) if isinstance(value, list) else list(value):
                 made[key] = of(value[key])
-        if hasattr(value, "__dict__"):
+        if isinstance(getattr(value, "__dict__", None), dict):
             vars(made).update({name: of(each) for name, each in vars(value).items()})
             if (kind := self.of(type(value))) is not type(value):
                 object.__setattr__(made, "__class__", kind)

@@ -70,9 +70,9 @@ class Symbol:
     __neg__, __abs__ = _operator(lines.NEGATE), _operator("tl.abs({0})")
     __invert__ = _operator("~{0:bool}", True)
 
-    def as_bool(self) -> "Symbol":
-        numbers = _fields(self.tags)[0].unique().tolist()
-        return self if all(self.program.lines[n].is_bool for n in numbers) else self != 0
+    @property
+    def is_bool(self) -> bool:
+        return all(self.program.lines[n].is_bool for n in _fields(self.tags)[0].unique().tolist())
 
     def axes(self, dims: Sequence[int] | None) -> list[int]:
         """As in ATen, no axes means all of them."""

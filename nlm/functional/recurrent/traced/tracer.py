@@ -17,7 +17,15 @@ from torch.overrides import TorchFunctionMode
 from nlm.fallback.recurrent.cells import TRACED_FORMULAS
 from nlm.functional.checks import ArgumentError
 from nlm.functional.recurrent.traced import lowering
-from nlm.functional.recurrent.traced.program import HEADER, MIXES_ROWS, ZERO, Program, Untraceable
+from nlm.functional.recurrent.traced.program import (
+    GATING,
+    HEADER,
+    MIXES_ROWS,
+    OVER_UNITS,
+    ZERO,
+    Program,
+    Untraceable,
+)
 from nlm.functional.recurrent.traced.snapshot import Snapshot
 from nlm.functional.recurrent.traced.symbols import Symbol
 from nlm.kernels.recurrent.operands import CELLS, TRACED_SOURCES, CellSpec
@@ -72,9 +80,14 @@ class Tracer:
             )
         self.constants = trial.constants
 
-    def formula(self, z: Sequence[Tensor], state: Sequence[Tensor], unit: Sequence[Tensor]) -> Any:
-        new = self.function(tuple(z), tuple(state), **dict(zip(self.unit_names, unit, strict=True)))
-        return (new,) if isinstance(new, Tensor) else new
+    def formula(self, unit: Sequence[Tensor]) -> Callable[..., Any]:
+        function, own = self.function, dict(zip(self.unit_names, unit, strict=True))
+
+        def step(z: Sequence[Tensor], state: Sequence[Tensor]) -> Any:
+            new = function(tuple(z), tuple(state), **own)
+            return new if isinstance(new, (tuple, list)) else (new,)
+
+        return step
 
     def trace(self, H: int) -> Trace:
         """A function may read H, as a mean does, so each has a trace of its own."""
@@ -110,9 +123,8 @@ class Tracer:
 
     def _both_passes(self, z: list, state: list, unit: list, upstream: list) -> list:
         with _Watch(self.held):
-            new = self.formula(z, state, unit)
-        parts = new if isinstance(new, tuple | list) else [new]
-        shapes = [tuple(p.shape) if isinstance(p, Tensor) else type(p).__name__ for p in parts]
+            new = self.formula(unit)(z, state)
+        shapes = [tuple(p.shape) if isinstance(p, Tensor) else type(p).__name__ for p in new]
         if shapes != [z[0].shape] * len(state):
             needs = f"{len(state)} of shape (B, H), here {tuple(z[0].shape)}"
             raise Untraceable(f"it returns {shapes}, and needs {needs}")
@@ -160,7 +172,13 @@ class Tracer:
             raise Untraceable(f"its backward pass {MIXES_ROWS}")
         source = HEADER + program.function("forward(z, state, own)", new)
         source += program.function("backward(z, state, d_new, own)", dz, d_state, d_unit)
-        spec = replace(spec, reads_h=d_state[0] != ZERO, sums_units=program.sums_units(lines))
+        used = program.operations(lines)
+        spec = replace(
+            spec,
+            reads_h=d_state[0] != ZERO,
+            sums_units=bool(used & OVER_UNITS),
+            sensitive=bool(used - GATING),
+        )
         return Trace(spec, source, frozenset(program.constants))
 
 
