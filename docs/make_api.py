@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,18 @@ def _call(name: str, function: Any) -> str:
     return f"{name}{inspect.Signature(bare)}"
 
 
+def _example(match: re.Match) -> str:
+    return textwrap.dedent(match[1])
+
+
 def _section(name: str, value: Any) -> str:
     is_warning = inspect.isclass(value) and issubclass(value, Warning)
     calls = [name if is_warning else _call(name, value)]
-    if inspect.isclass(value) and not is_warning:
-        calls.append(_call("forward", value.forward))  # type: ignore[attr-defined]
-    text = re.sub(
-        r"^>>> .*", "```python\n\\g<0>\n```", inspect.getdoc(value) or "", flags=re.M | re.S
-    )
+    for method in ("forward", "source"):
+        calls += [_call(method, getattr(value, method))] if hasattr(value, method) else []
+    text = re.sub(r"^Example:\n(.*)", _example, inspect.getdoc(value) or "", flags=re.M | re.S)
+    text = re.sub(r"^(Args|Returns|Shape|Raises):\n", "**\\1**\n\n", text, flags=re.M)
+    text = re.sub(r"^>>> .*", "```python\n\\g<0>\n```", text, flags=re.M | re.S)
     return "\n".join([f"## `{name}`", "", "```text", *calls, "```", "", text, ""])
 
 

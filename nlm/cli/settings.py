@@ -29,7 +29,7 @@ FLAGS: dict[str, dict[str, tuple[Any, str]]] = {
         "embedding": (count, "features of an embedding, if not --hidden"),
         "layers": (whole, "0 makes `window` a plain concatenation"),
         "window": (count, "tokens that a sum, window, convolution or attention sees"),
-        "heads": (count, "of attention"),
+        "heads": (count, "of attention, or of slstm, which by default has 1"),
         "activation": (ACTIVATIONS, "for window, cnn, transformer and rnn"),
         "dropout": (share, "a rate"),
         "tied": (SWITCH, "the embedding is the head's matrix"),
@@ -106,6 +106,8 @@ def new_settings(options: argparse.Namespace) -> tuple[Architecture, Recipe]:
         raise UsageError(
             f"--hidden is {a.hidden}, and must be a multiple of twice --heads, {a.heads}"
         )
+    if a.model == "slstm" and a.hidden % a.heads:
+        raise UsageError(f"--hidden is {a.hidden}, and must be a multiple of --heads, {a.heads}")
     if recipe.vocab_size is not None and recipe.vocab_size < 3:
         raise UsageError(f"--vocab-size is {recipe.vocab_size}, and <eos> and <unk> alone take 2")
     return a, recipe

@@ -1,6 +1,6 @@
 """Elman, GRU, LSTM and sLSTM compositions."""
 
-import functools
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +16,9 @@ class Recurrence(Composition):
         super().__init__()
         self.width, self.dropout = a.hidden, nn.Dropout(a.dropout)
         cell = (a.activation or "tanh") if a.model == "rnn" else a.model
-        kind: Any = SLSTM if cell == "slstm" else functools.partial(RecurrentBase, cell)
+        kind: Any = (
+            partial(SLSTM, heads=a.heads) if cell == "slstm" else partial(RecurrentBase, cell)
+        )
         self.layers = kind(
             a.features, a.hidden, a.layers, bias=a.bias, batch_first=True,
             dropout=a.dropout if a.layers > 1 else 0.0,

@@ -69,6 +69,8 @@ NAMES = {kind: [field.name for field in fields(kind)] for kind in (Architecture,
 def settings_from(given: dict[str, Any]) -> tuple[Architecture, Recipe]:
     if given.get("model") == "transformer":
         given = {"window": given.get("length", Recipe.length)} | given
+    if given.get("model") == "slstm":
+        given = {"heads": 1} | given
     if given.get("model") == "sum":  # tied, a bag would mostly predict the words in it
         given = {"tied": False} | given
     architecture, recipe = ({n: given[n] for n in names if n in given} for names in NAMES.values())

@@ -36,7 +36,9 @@ def require_room(a: Architecture, recipe: Recipe, corpus: Corpus, device: torch.
 
     widest = max(a.hidden, a.features)
     count = widest * (V + widest + a.window)
-    if widest * widest * a.window < 2**50:  # beyond this, even a meta tensor's size overflows
+    traces_too_much = a.model == "slstm" and a.hidden > 2**17  # on real rows of that width
+    # Beyond this size, even a meta tensor's overflows.
+    if widest * widest * a.window < 2**50 and not traces_too_much:
         few, depth = min(a.layers, 2), min(a.multi_token, 1)
         count = parameters(few, depth)
         count += (a.layers - few) * (parameters(3, depth) - parameters(2, depth))

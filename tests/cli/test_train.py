@@ -154,6 +154,8 @@ def test_escape_codes_in_the_text_stay_text(train):
         ("--model rnn --activation glu", "takes tanh, relu, sigmoid"),
         ("--model gru --layers 0", "--layers is 0"),
         ("--model transformer --hidden 12", "multiple of twice --heads"),
+        ("--model slstm --hidden 12 --heads 5", "multiple of --heads, 5"),
+        ("--model slstm --hidden 10000000", "parameters"),
         ("--steps 1 --epochs 1", "not both"),
         ("--tokens word", "neither words, characters nor a file"),
         ("--resume", "need --out"),
