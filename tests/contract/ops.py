@@ -279,8 +279,10 @@ class Layers(Op):
 
 
 @cache
-def traced_layer(name, D, H, **options):
-    return nlm.Recurrent(cells.cell(name), D, H, batch_first=True, device="meta", **options)
+def traced_layers(name, D, H, **options):
+    """Without biases and with. They are made before any test poisons `torch.empty`."""
+    options |= {"batch_first": True, "device": "meta"}
+    return [nlm.Recurrent(cells.cell(name), D, H, bias=bias, **options) for bias in (False, True)]
 
 
 @dataclass(frozen=True)
@@ -289,7 +291,7 @@ class TracedLayers(Layers):
 
     def layer(self, D, H, bias=True):
         heads = math.gcd(H, self.options.get("heads", 1))
-        return traced_layer(self.function, D, H, **self.options | {"heads": heads, "bias": bias})
+        return traced_layers(self.function, D, H, **self.options | {"heads": heads})[bias]
 
     def stack(self, D, H):
         return self.layer(D, H)._stack()

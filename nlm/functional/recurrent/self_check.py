@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
 
 _passed: set[tuple] = set()
-_barred: set[tuple] = set()  # kernels of traced cells that did not pass
+_barred: set[tuple] = set()  # calls of traced cells that did not pass, on whichever tile
 
 
 def forced() -> bool | None:
@@ -67,13 +67,14 @@ def allows(layer: Layer, backend: str, call: Call, tile: Tile) -> bool:
     if why_opt_in(device):
         return False
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in layer.flat())
-    kernel = (device, time_loop.shape_of(layer)._replace(B=0), dtypes, call, tile)
+    untiled = (device, time_loop.shape_of(layer)._replace(B=0), dtypes, call)
+    kernel = (*untiled, tile)
     # The check waits for the device, which a graph cannot.
-    if kernel not in _passed and kernel not in _barred and not is_capturing(device):
+    if kernel not in _passed and untiled not in _barred and not is_capturing(device):
         with unheard():
             fault = _fault_of(layer, call, tile)
         if fault and CELLS[layer.cell].traced:  # the cell may be to blame, and not the device
-            _barred.add(kernel)
+            _barred.add(untiled)
             warnings.warn(
                 f"nlm's multi-SM kernel cannot be used for {layer.cell}: {fault}, perhaps because "
                 "the cell is chaotic or not finite. It will launch a kernel for each step, which "
