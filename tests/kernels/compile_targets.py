@@ -315,6 +315,17 @@ def traced_steps(arch):
     ]
 
 
+def every_rule():
+    """The interpreter runs much that the compiler refuses."""
+    from tests.layers.test_cell_rules import FAMILIES, by_pairs
+
+    compiled = []
+    for functions in FAMILIES.values():
+        cell = nlm.Cell(by_pairs(functions), 1, 1 + 2 * len(functions))
+        compiled += trained_layer(functools.partial(nlm.Recurrent, cell), 13, T=1)
+    return facts(compiled)
+
+
 def rows_of_200():
     with compiling_for(TARGETS["sm_80"]) as compiled:
         step_kernel(torch.bfloat16, H=200)

@@ -124,6 +124,12 @@ def test_a_traced_cells_step_fits_its_gpu(compile_with, arch):
         assert_can_run(kernel, arch)
 
 
+@pytest.mark.slow
+def test_every_rule_of_the_tracer_compiles(compile_with):
+    names = [kernel["kernel"] for kernel in compile_with("every_rule")]
+    assert names.count("nlm_step") == names.count("nlm_step_gradients") == 5
+
+
 def test_benchmark_shapes_on_an_h100(compile_with):
     heads = [case.name for case in GPU_CASES if case.op.startswith("linear_") and not case.graph]
     kernels = compile_with("benchmark_shapes", *heads)

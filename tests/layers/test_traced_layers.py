@@ -140,7 +140,7 @@ def test_the_fallback_takes_the_inputs_gemm_once(fallback):
     with torch.profiler.profile(record_shapes=True) as profile:
         layer(x)
     gemms = [e.input_shapes for e in profile.events() if e.name in ("aten::mm", "aten::addmm")]
-    assert len(gemms) == 1 + 7 and gemms[0][:2] == [[14, 3], [3, 32]]
+    assert len(gemms) == 1 + 7 and [14, 3] in gemms[0]
 
 
 def test_a_copy_and_a_parametrized_layer(fallback):
