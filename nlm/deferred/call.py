@@ -1,43 +1,30 @@
-"""One call of a head: its operands, as they were when it was called."""
+"""One call of a head: its logits a block at a time, its fused passes, and their one budget."""
 
-import contextlib
-import time
+import collections
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from nlm import torch_private
-from nlm.common.gemm import acc_dtype
+from nlm.common import onednn
+from nlm.common.gemm import acc_dtype, gemm, spans
+from nlm.deferred.layout import Index, select
+from nlm.deferred.operands import Operands
 from nlm.deferred.recipe import Recipe
 from nlm.deferred.settings import ModelCall, Settings
-from nlm.functional.wiring import is_capturing, wants_gradient, without_autocast
+from nlm.functional.head.memory import CPU_BLOCK, MIB, default_limit
+from nlm.functional.wiring import is_capturing
 
-BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-FREED = (
-    "the logits cannot be built, because the head's weight is sharded; with FSDP, use them before "
-    "backward, and keep the root's reshard_after_forward off"
-)
-CHANGED = (
-    "the logits were not built in the forward pass, and the head's weights have changed since; "
-    "read the logits, or detach them, before the optimiser's step"
-)
+GPU_BLOCK = 512 * MIB
+LEAST_ROWS, MOST_ROWS = 16, 4096  # of a block
+WORKING_BLOCKS = 4  # that a row-wise pass holds: logits, their gradient, and temporaries
 
 
-class StaleError(RuntimeError):
-    """The head's operands are no longer those that it was called with."""
-
-
-class Gathered(NamedTuple):
-    """Entries of the logits that a fused op has given out."""
-
-    recipe: Recipe
-    table: Tensor | None  # of rows of x; None is all
-    places: Tensor  # in that table
-    ids: Tensor
-    values: Tensor
+_kept_as_values: "weakref.WeakSet[HeadCall]" = weakref.WeakSet()
 
 
 def are_few(rows: int, features: int) -> bool:
@@ -45,165 +32,161 @@ def are_few(rows: int, features: int) -> bool:
     return 4 * rows < features
 
 
-def _leaf(tensor: Tensor, copy: bool) -> Tensor:
-    own = tensor.detach().clone() if copy else tensor.detach()
-    return own.requires_grad_(wants_gradient(tensor))
+def is_fast_16bit(x: Tensor) -> bool:
+    """A CPU without instructions for 16 bits multiplies them far faster in float32."""
+    return x.itemsize == 2 and (not x.is_cpu or onednn.is_native(x.dtype))
 
 
-def _checksums(parameters: list[Tensor]) -> list[Tensor]:
-    """Fused optimisers and `.data` change weights, and not their versions.
+class Logits(NamedTuple):
+    """Rows of logits in the form that the fused ops take."""
 
-    These are the sums of each row's bits, and the first column. The sums wrap round, and would
-    miss a change of every sign or exponent.
-    """
-    parts = [each.detach().view(BITS[each.itemsize]) for each in parameters]
-    return [torch.stack([part.sum(-1, dtype=part.dtype), part[..., 0]]) for part in parts]
+    call: "HeadCall"
+    rows: Index  # of x
+    recipe: Recipe
 
 
-class HeadCall:
-    """The fused ops run on a private graph, whose leaves are `x` and `parameters`."""
+class Gathered(NamedTuple):
+    """Log-probabilities that a fused op has given out."""
 
-    backward_passes = 0  # of all heads. An optimiser's step comes after one.
+    rows: Index
+    recipe: Recipe
+    ids: Tensor
+    values: Tensor
+
+
+class HeadCall(Operands):
+    """The fused ops run on a private graph, which begins at `leaves`."""
 
     def __init__(
         self,
-        x: Tensor,
-        parameters: list[Tensor],
-        dtype: torch.dtype,
+        given: list[Tensor],
+        private: list[bool],
         settings: Settings,
         model_call: ModelCall | None,
         *,
         training: bool,
         copies: bool,
     ) -> None:
-        self.dtype, self.settings, self.model_call = dtype, settings, model_call
+        super().__init__(given, private, copies)
+        self.settings, self.model_call = settings, model_call
         self.reports = training if model_call is None else model_call.reports
-        # If dW needs x, PyTorch too refuses a change to it, and a copy would be a second one.
-        # A CUDA graph's input, though, is overwritten before every replay.
-        captured = is_capturing(x.device)
-        copies_x = captured or not wants_gradient(parameters[0])
-        # Each replay writes the mark. Until the first, the flag holds whatever its memory did.
-        self.replays, self.replay_mark = 0, time.monotonic_ns()
-        self.replay_flag = x.new_full((), self.replay_mark, dtype=torch.int64) if captured else None
-        self.x = _leaf(x.reshape(-1, x.shape[-1]), copies_x)
-        self.parameters = [_leaf(each, copies) for each in parameters]  # W, and any b
-        self.N, self.V = len(self.x), len(parameters[0])
-        self.versions, self.backward_passes = self._versions(), HeadCall.backward_passes
-        self.checksums = None if copies or x.is_meta else _checksums(self.parameters)
-        self.kept: list[Tensor] | None = None  # copies of the parameters
-        self.kept_logits: Tensor | None = None
-        self.passes: list[Any] = []  # of `fused.py`
+        (self.N, self.D), self.V, self.dtype = self.leaves[0].shape, len(given[1]), given[0].dtype
+        # Every block has this many rows: a power of two, as a GEMM's tiles have.
+        limit, row = (
+            settings.budget or default_limit(self.device),
+            self.V * acc_dtype(self.dtype).itemsize,
+        )
+        block = min(limit // WORKING_BLOCKS, GPU_BLOCK if given[0].is_cuda else CPU_BLOCK)
+        self.block_rows = 1 << min(max(block // row, LEAST_ROWS), MOST_ROWS).bit_length() - 1
+        working = WORKING_BLOCKS * min(self.block_rows, self.N) * row
+        self.fits = self.N * self.V * self.dtype.itemsize + working <= limit
+        self.stored: Tensor | None = None  # all the logits, which nothing writes to
+        self.rows_made = self.rows_held = 0  # by row-wise passes; and for backward, by any
+        self.passes: collections.deque[Any] = collections.deque(maxlen=4)  # of `fused.py`
         self.gathered: list[Gathered] = []
+        self.compared = False  # the last bits of its log-probabilities have been looked at
 
-    def _versions(self) -> list[int | None]:
-        tensors = (self.x, *self.parameters)
-        return [None if each.is_inference() else torch_private.version_of(each) for each in tensors]
+    def is_trusted(self, may_wait: bool) -> bool:
+        return (self.model_call is not None and self.model_call.open) or super().is_trusted(
+            may_wait
+        )
 
-    def is_replayed(self) -> bool:
-        """Whether the call is part of a CUDA graph, whose replays change its operands unseen."""
-        return self.replay_flag is not None and not is_capturing(self.x.device)
+    def copies(self) -> list[Tensor]:
+        """The logits serve in place of the weight while they are smaller, with other calls' too."""
+        rows = self.N + sum(call.N for call in _kept_as_values)
+        if rows >= self.D or 1 not in self.checksums or self.captured:
+            return super().copies()
+        self.store()
+        _kept_as_values.add(self)
+        return []
 
-    def latest_replay(self) -> int:
-        """A number that grows if there has been a replay, and is 0 before the first."""
-        if self.replay_flag is not None and self.replay_flag.item() == self.replay_mark:
-            with torch.inference_mode():  # the capture may have been
-                self.replay_flag.zero_()
-            self.replays += 1
-        return self.replays
+    def store(self, may_wait: bool = False) -> None:
+        if self.stored is None:
+            blocks = self.blocks(may_wait, same_bits=True)
+            stored = torch.empty(self.N, self.V, dtype=self.dtype, device=self.device)
+            for span in spans(self.N, self.block_rows):
+                stored[span] = blocks(span)
+            self.stored, self.rows_held = stored, self.rows_held + self.N
 
-    def _why_lost(self, parameters: list[Tensor]) -> str | None:
-        if self._versions()[0] != self.versions[0]:
-            return "the logits were not built, and the head's input has changed"
-        return FREED if any(each.untyped_storage().nbytes() == 0 for each in parameters) else None
+    def repays_storing(self, rows: int, again: bool) -> bool:
+        """Told of each pass over some rows, and of whether backward will make them `again`."""
+        self.rows_made += max(rows, min(self.block_rows, self.N) // 4) * (1 + again)
+        in_graph = self.captured or is_capturing(self.device)
+        free = self.fits and not (
+            self.rows_held or in_graph or torch_private.has_saved_tensor_hooks()
+        )
+        return free and self.rows_made > self.N
 
-    def check(self, parameters: list[Tensor] | None = None, may_wait: bool = False) -> None:
-        """Raise `StaleError` unless the parameters, or these copies, are as they were.
+    def release(self) -> None:
+        """After the last backward pass."""
+        if self not in _kept_as_values:
+            self.stored = None
 
-        Comparing checksums waits for a GPU, so a loss does that only if it has a reason.
+    def blocks(self, may_wait: bool, same_bits: bool) -> Callable[[slice | Tensor], Tensor]:
+        """A function from at most `block_rows` rows to their logits, which may not be changed.
+
+        A GEMM's rounding depends on its shape. With `same_bits`, every block has the same one.
         """
-        if cause := self._why_lost(parameters or self.parameters):
-            raise StaleError(cause)
-        capturing = is_capturing(self.x.device)
-        is_open = self.model_call is not None and self.model_call.open
-        trusted = is_open or capturing or not (may_wait or self.x.is_cpu or self.is_replayed())
-        quiet = self._versions() == self.versions
-        quiet &= self.backward_passes == HeadCall.backward_passes
-        if self.checksums is None or (trusted and quiet):
-            return
-        if self.is_replayed() and self.latest_replay() == 0:  # no checksum has been taken yet
-            return
-        if capturing and parameters is None and self.kept is not None:
-            raise StaleError(CHANGED)  # they may have, and the copy is sure to serve
-        checksums = _checksums(parameters or self.parameters)
-        for now, then in zip(checksums, self.checksums, strict=True):
-            if capturing:
-                torch_private.assert_async((now == then).all(), CHANGED)
-            elif not torch.equal(now, then):
-                raise StaleError(CHANGED)
+        if (stored := self.stored) is not None:
+            return lambda rows: stored[rows]
+        x, weight, *bias = self.as_they_were(may_wait)
 
-    def keep(self) -> None:
-        """Let the logits be built after an optimiser's step."""
-        safe = self.checksums is None or self.kept is not None or self.kept_logits is not None
-        if safe or self.is_replayed() or self._why_lost(self.parameters):
-            return
-        capturing = is_capturing(self.x.device)  # where a check that fails is fatal
-        with torch.inference_mode(False), torch.no_grad(), contextlib.suppress(StaleError):
-            if not capturing:
-                self.check()
-            if are_few(*self.x.shape) and not capturing:
-                self.kept_logits = self._logits(None)
-            else:
-                self.kept = [each.clone() for each in self.parameters]
+        def block(rows: slice | Tensor) -> Tensor:
+            own = x[rows]
+            if self.block_rows >= self.N:
+                return linear(x, weight, *bias)[rows] if same_bits else linear(own, weight, *bias)
+            count = len(own)
+            own = pad(own, (0, 0, 0, self.block_rows - count)) if same_bits else own
+            if is_fast_16bit(x):
+                return linear(own, weight, *bias)[:count]
+            gemm(own, weight.T, z := own.new_empty(len(own), self.V, dtype=acc_dtype(x.dtype)))
+            return (z[:count].add_(*bias) if bias else z[:count]).to(x.dtype)
 
-    def _logits(self, rows: Tensor | None) -> Tensor:
-        if self.kept_logits is not None:
-            return self.kept_logits.clone() if rows is None else self.kept_logits[rows]
-        parameters = self.kept or self.parameters
-        self.check(parameters, may_wait=True)
-        x = self.x if rows is None else self.x[rows]
-        return without_autocast(x, linear, *(each.to(self.dtype) for each in (x, *parameters)))
+        return block
 
-    def build(self, recipe: Recipe, rows: Tensor | None) -> Tensor:
-        """The values of these rows, or of all. Call it with gradients off."""
-        z = self._logits(rows)
-        for step in recipe.steps:
-            z = without_autocast(z, step, z)
-        # A fused value differs from a built one in its last bit, and `z > z.gather(...)` would
-        # tell.
+    def with_gathered(self, z: Tensor, recipe: Recipe, rows: slice | Tensor) -> Tensor:
+        """A fused value differs from z's in its last bit, and `z > z.gather(...)` would tell."""
+        self.compared = True
         for done in self.gathered:
-            if not (
-                done.recipe.has_softmax_of(recipe) and done.recipe.log_scale == recipe.log_scale
-            ):
-                continue
-            if done.table is rows:
-                z[done.places[:, None], done.ids] = done.values.to(z.dtype)
-                continue
-            at = self.places(done.places if done.table is None else done.table[done.places])
-            at = at if rows is None else at[rows]
-            given, ids = done.values[at].to(z.dtype), done.ids[at]
-            z.scatter_(1, ids, given.where(at[:, None] >= 0, z.gather(1, ids)))
+            if done.recipe.has_softmax_of(recipe) and done.recipe.log_scale == recipe.log_scale:
+                at = self.places(done.rows)[rows].expand(len(z))
+                given, ids = done.values[at].to(z.dtype), done.ids[at]
+                z = z.scatter(1, ids, given.where(at[:, None] >= 0, z.gather(1, ids)))
         return z
 
-    def places(self, rows: Tensor, counted: Tensor | None = None) -> Tensor:
-        """For each row of x, its last counted place in `rows`, or -1."""
+    def places(self, index: Index, counted: Tensor | None = None) -> Tensor:
+        """For each row of x, its last counted place in `index`, or -1."""
+        rows = select(torch.arange(self.N, device=self.device), index)
         order = torch.arange(len(rows), device=rows.device)
         order = order if counted is None else order.where(counted, -1)
         return rows.new_full((self.N,), -1).scatter_reduce_(0, rows, order, "amax")
 
-    def bias_of(self, recipe: Recipe) -> Tensor | None:
-        biases = self.parameters[1:]
+    def operands_of(self, logits: Logits) -> tuple[Tensor, Tensor, Tensor | None]:
+        """x, W and b on the private graph. A bias that was added later keeps its precision."""
+        self.check(self.leaves)
+        (x, *parameters), recipe = self.leaves, logits.recipe
+        if len(recipe.classes) < self.V:
+            parameters = [each[recipe.classes.start : recipe.classes.stop] for each in parameters]
+        weight, *biases = parameters
         if recipe.bias is not None:
             biases.append(recipe.bias.to(acc_dtype(self.dtype)) / recipe.bias_scale)
-        return sum(biases[1:], biases[0]) if biases else None
+        return select(x, logits.rows), weight, sum(biases[1:], biases[0]) if biases else None
 
-    def run(self, op: Callable, x: Tensor, recipe: Recipe, ids: Tensor, **options: Any) -> Any:
-        """One of the head's functions, on some rows of x. Call it with autocast off."""
-        self.check()
-        bias = self.bias_of(recipe)
+    def run(
+        self, op: Callable, logits: Logits, ids: Tensor, checkpointed: bool, **options: Any
+    ) -> Any:
+        """One of the head's functions. Call it with autocast off.
+
+        What the passes hold for backward is one N x V matrix at most, and within one budget.
+        Under checkpointing it is nothing.
+        """
+        x, weight, bias = self.operands_of(logits)
+        holds = self.rows_held + len(x) <= self.N or not self.rows_held
+        holds &= (self.fits or 2 * len(x) >= self.N) and not checkpointed
+        self.rows_held += len(x) * (holds and torch.is_grad_enabled())
         return op(
-            x.to(self.dtype), self.parameters[0].to(self.dtype), ids,
-            linear_bias=None if bias is None else bias.to(self.dtype),
-            memory_budget=self.settings.budget, **recipe.options(), **options,
+            x, weight, ids, linear_bias=bias, memory_budget=self.settings.budget,
+            recomputes=not holds, **logits.recipe.options(), **options,
         )  # fmt: skip
 
     def note_use(self) -> None:

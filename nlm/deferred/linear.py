@@ -13,7 +13,7 @@ from nlm.deferred.settings import ModelCall, Settings
 from nlm.deferred.tensor import Deferred
 from nlm.functional.checks import FLOATS, PLAIN
 from nlm.functional.exporting import is_exporting
-from nlm.functional.wiring import autocast_dtype
+from nlm.functional.wiring import autocast_dtype, shared_cast
 
 NOT_IN_THIS_TORCH = "this release of torch lacks a name that deferring them needs"
 
@@ -60,8 +60,9 @@ def deferred_linear(
             settings.report(cause)
         return linear(x, *parameters)
     dtype = _dtype_of(x, parameters)
-    decodes = model_call is None and not torch.is_grad_enabled()
-    if dtype is None or (decodes and are_few(x.numel() // x.shape[-1], x.shape[-1])):
+    if dtype is None or (model_call is None and are_few(x.numel() // x.shape[-1], x.shape[-1])):
         return linear(x, *parameters)
-    call = HeadCall(x, parameters, dtype, settings, model_call, training=training, copies=copies)
-    return DeferredHead.apply(Deferred, call, x, *parameters)
+    given = [x.to(dtype), *(shared_cast(each, dtype) for each in parameters)]
+    private = [cast is not own for cast, own in zip(given, (x, *parameters), strict=True)]
+    call = HeadCall(given, private, settings, model_call, training=training, copies=copies)
+    return DeferredHead.apply(Deferred, call, *given)

@@ -1,13 +1,9 @@
-"""What has been done to deferred logits, in the terms that the fused ops take."""
+"""What has been done to deferred logits, where the fused ops can do the same."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-
-Step = Callable[[Tensor], Tensor]
 
 
 class Recipe(NamedTuple):
@@ -17,46 +13,49 @@ class Recipe(NamedTuple):
     A method gives None if its result has no such form.
     """
 
-    steps: tuple[Step, ...] = ()  # to build the values, with the caller's own rounding
-    arithmetic: int = 0  # how many of the steps are not casts
+    classes: range  # the rows of W
+    arithmetic: int = 0  # how many ops made it, other than casts and views
     bias: Tensor | None = None
     bias_scale: float = 1.0
     scale: float = 1.0
     softcap: float | None = None
     log_scale: float | None = None
 
-    def _then(self, step: Step, **changes: Any) -> "Recipe":
-        return self._replace(steps=(*self.steps, step), arithmetic=self.arithmetic + 1, **changes)
+    def _then(self, **changes: Any) -> "Recipe":
+        return self._replace(arithmetic=self.arithmetic + 1, **changes)
 
-    def cast(self, dtype: torch.dtype) -> "Recipe":
-        return self._replace(steps=(*self.steps, lambda z: z.to(dtype)))
+    def cut(self, classes: range) -> "Recipe | None":
+        if self.log_scale is not None or self.bias is not None:
+            return None
+        return self._replace(classes=self.classes[classes.start : classes.stop])
 
     def scaled(self, number: Any, divide: bool = False) -> "Recipe | None":
         if type(number) not in (int, float) or not 0 < abs(number) < math.inf:
             return None
         factor = 1 / number if divide else number
-        step: Step = (lambda z: z / number) if divide else (lambda z: z * number)
         if self.log_scale is not None:
-            return self._then(step, log_scale=self.log_scale * factor)
-        return self._then(step, scale=self.scale * factor) if factor > 0 else None
+            return self._then(log_scale=self.log_scale * factor)
+        return self._then(scale=self.scale * factor) if factor > 0 else None
 
     def capped(self) -> "Recipe | None":
         if self.softcap is not None or self.log_scale is not None:
             return None
-        return self._then(torch.tanh, scale=1.0, softcap=1 / self.scale)
+        return self._then(scale=1.0, softcap=1 / self.scale)
 
     def biased(self, bias: Tensor) -> "Recipe | None":
         if self.bias is not None or self.softcap is not None or self.log_scale is not None:
             return None
-        return self._then(lambda z: z + bias, bias=bias, bias_scale=self.scale)
+        return self._then(bias=bias, bias_scale=self.scale)
 
     def normalised(self) -> "Recipe | None":
-        if self.log_scale is not None:
-            return None
-        return self._then(lambda z: z.log_softmax(-1), log_scale=1.0)
+        return self._then(log_scale=1.0) if self.log_scale is None else None
 
     def has_softmax_of(self, other: "Recipe") -> bool:
-        same = (self.scale, self.softcap) == (other.scale, other.softcap)
+        same = (self.classes, self.scale, self.softcap) == (
+            other.classes,
+            other.scale,
+            other.softcap,
+        )
         return same and self.bias is other.bias
 
     def options(self) -> dict[str, Any]:

@@ -26,9 +26,6 @@ class Settings:
     strict: bool = False
     sampled_backward: float | None = None
     warned: set[str] = field(default_factory=set)
-    # What was read from the logits since the last loss. The next loss finds it in its own pass.
-    read_logsumexp: bool = False
-    read_argmax: bool = False
 
     def report(self, cause: str, what: str = "training step", may_raise: bool = True) -> None:
         """Warn once for each cause, or with `strict` raise."""

@@ -1,4 +1,4 @@
-"""The tensor subclass. Any op that is not known here builds the values, and runs on those."""
+"""The tensor subclass. It serves an op by the first way that is exact: fused, row-wise or built."""
 
 import threading
 from collections.abc import Callable
@@ -9,14 +9,17 @@ from torch import Tensor
 
 from nlm import torch_private
 from nlm.common.pytree import tree_leaves, tree_map_only
-from nlm.deferred import fused, gradients, steps
-from nlm.deferred.call import StaleError
-from nlm.deferred.storage import Layout, Logits, Wrapper, gradient_of, meta_of, rows_of, values_of
-from nlm.functional.wiring import autocast_dtype, wants_gradient, without_autocast
+from nlm.deferred import fused, gradients, reductions, spellings, steps
+from nlm.deferred.carry import carry
+from nlm.deferred.expression import Expression
+from nlm.deferred.layout import Layout
+from nlm.deferred.storage import Rows, Storage, Wrapper, column_of, is_gradient, rows_of, values_of
+from nlm.functional.wiring import wants_gradient
 
 FACTS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "__hash__"}
 # These read memory past the dispatcher, and the second group may also write to it.
 READS = {"tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"}
+READS |= {"item", "__float__", "__int__", "__bool__", "__index__", "__complex__"}
 LENDS = {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "apply_", "map_"}
 LENDS |= {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "share_memory_"}
 SPLITS = {"split", "split_with_sizes", "chunk", "tensor_split", "unbind", "__iter__"}
@@ -37,7 +40,8 @@ class Deferred(Wrapper):
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        name = getattr(function.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
+        if name in ("__get__", "__set__"):
+            name = getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")  # type: ignore[attr-defined]
         with torch_private.without_subclass_overrides():
             if name in FACTS or torch_private.is_redispatched(function):
                 return function(*args, **kwargs)
@@ -63,110 +67,79 @@ def _why(name: str, to: str = "them") -> str:
 def _call(name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
     """Above autograd, where the user's own functions are seen whole."""
     given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Wrapper)]
-    for each in given:
-        if gradient_of(each):  # autograd's nodes never come here, so this is a hook or the like
-            each.held.build(_why(name, "their gradient"), writes=True)
+    for each in filter(is_gradient, given):  # autograd's nodes never come here, but a hook does
+        each.held.build(_why(name, "their gradient"), writes=True)
     z, result = args[0] if args else None, None
     if isinstance(z, Wrapper) and (name in READS or name in LENDS):
         real = values_of(z, _why(name), writes=name in LENDS).detach()
         return function(real.requires_grad_(z.requires_grad), *args[1:], **kwargs)
+    if isinstance(z, Wrapper) and name == "data=":
+        return _set_data(z, args[1])
     if name in ("add", "__add__", "__radd__") and len(args) == 2 and not kwargs:
         result = _add_trained_bias(*args)
-    elif isinstance(z, Wrapper) and name in fused.FUNCTIONS:
-        result = _fuse(name, function, z, args[1:], kwargs)
-    elif isinstance(z, Wrapper) and name in SPLITS and wants_gradient(z):
-        result = _split(name, function, z, args[1:], kwargs)
+    elif (rows := rows_of(z, replayed=name == "argmax")) and not torch_private.transforming():
+        result = _reduce(name, function, rows, args, kwargs)
     result = function(*args, **kwargs) if result is None else result
+    rows = column_of(result) if name in ("__getitem__", "select", "narrow") else None
+    if rows and result.grad_fn is not None and not column_of(z):
+        gradients.defer_gradient(result, rows.call)
     if isinstance(result, Wrapper | tuple) and not torch_private.in_function_forward():
         for each in given:
             _keep_for_later(name, each, result)
     return result
 
 
+def _reduce(name: str, function: Callable, rows: Rows, args: tuple, kwargs: dict) -> Any:
+    z = args[0]
+    if name in reductions.NAMES and (plan := reductions.plan(name, function, rows, args, kwargs)):
+        result = fused.attempt(name, plan, rows, args, kwargs)
+        return plan.run() if result is None else result
+    if name in SPLITS and wants_gradient(z):
+        return spellings.split(name, function, z, args[1:], kwargs)
+    if name == "take_along_dim":
+        return spellings.take_along_dim(_gather, z, rows, args[1:], kwargs)
+    return spellings.index_by_ids(_gather, z, rows, args[1]) if name == "__getitem__" else None
+
+
+def _gather(z: Tensor, dim: int, ids: Tensor) -> Tensor:
+    return _call("gather", torch.gather, (z, dim, ids), {})
+
+
+def _set_data(z: Wrapper, data: Tensor) -> None:
+    real = values_of(data, _why("data="), writes=True) if isinstance(data, Wrapper) else data
+    own, layout = Layout.of(z), Layout.of(real)
+    if (own.size, own.offset, z.dtype, z.device) != (layout.size, 0, real.dtype, real.device) or (
+        own.expand(own.size).stride != layout.expand(own.size).stride
+    ):
+        raise NotImplementedError("deferred logits cannot take data of another layout or dtype")
+    z.held = Storage(None)
+    z.held.values = real.detach()
+
+
 def _keep_for_later(name: str, z: Wrapper, result: Any) -> None:
-    """What is detached or cloned may be meant to outlast an optimiser's step.
+    """What is detached or cloned may be meant to outlast a change of the weight.
 
     So may whatever is made from a Hugging Face model's output, except by Accelerate's cast.
     """
     first = result[0] if isinstance(result, tuple) and result else result
-    logits = first.held.content if isinstance(first, Wrapper) else None
-    if isinstance(logits, Logits) and first.held.values is None:
-        model_call = logits.call.model_call
-        if model_call is None:
+    content = first.held.content if isinstance(first, Wrapper) else None
+    for call in (
+        content.calls if isinstance(content, Expression) and first.held.values is None else ()
+    ):
+        if call.model_call is None:
             keeps = name in ("detach", "clone", "data")
         else:
-            keeps = not (model_call.open or (name == "float" and z.itemsize == 2))
+            keeps = not (call.model_call.open or (name == "float" and z.itemsize == 2))
         if keeps:
-            logits.call.keep()
+            call.keep()
 
 
 def _add_trained_bias(a: Any, b: Any) -> Tensor | None:
     z, bias = (a, b) if isinstance(a, Wrapper) else (b, a)
-    rows = rows_of(z)
-    if (
-        rows is not None
-        and wants_gradient(z)
-        and steps.is_bias(bias, z, rows)
-        and bias.requires_grad
-    ):
-        return gradients.AddBias.apply(z, bias)
+    logits = (rows := rows_of(z)) and rows.content.logits
+    if logits and wants_gradient(z) and steps.is_bias(bias, z, logits.call.dtype):
+        return gradients.AddBias.apply(z, bias) if bias.requires_grad else None
     return None
-
-
-def _split(name: str, function: Callable, z: Wrapper, args: tuple, kwargs: dict) -> Any:
-    """As slices. A split's backward would join deferred gradients with real zeros."""
-    if rows_of(z) is None or z.dim() == 0:
-        return None
-    if name in ("unbind", "__iter__"):
-        dim = kwargs.get("dim", args[0] if args else 0)
-        parts = tuple(z.select(dim, i) for i in range(z.size(dim)))
-        return parts if name == "unbind" else iter(parts)
-    dim = kwargs.get("dim", args[1] if len(args) > 1 else 0)
-    with torch.no_grad():
-        views = function(z, *args, **kwargs)
-    starts = [
-        (view.storage_offset() - z.storage_offset()) // max(z.stride(dim), 1) for view in views
-    ]
-    return tuple(z.narrow(dim, s, view.size(dim)) for s, view in zip(starts, views, strict=True))
-
-
-def run_fused(z: Wrapper, function: Callable[..., Any], differentiable: bool = True) -> Any:
-    """`function` of z's rows, on the private graph. None if there is no fused form."""
-    rows = rows_of(z, replayed=not differentiable)
-    if rows is None or torch_private.transforming():
-        return None
-    # Checkpointing must not see the private graph, which it could not record again.
-    private = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with private, torch.set_grad_enabled(differentiable and wants_gradient(z)):
-        try:
-            result = without_autocast(z, function, rows)
-        except StaleError:  # building them gives a kept copy's values, or this error
-            return None
-    if result is not None:
-        rows.logits.call.note_use()
-    return result
-
-
-def _fuse(name: str, function: Callable, z: Wrapper, args: tuple, kwargs: dict) -> Tensor | None:
-    own = fused.FUNCTIONS[name]
-    if not fused.accepts(own, args, kwargs):
-        return None
-    if name == "gather" and z.held.pieces and not torch_private.has_saved_tensor_hooks():
-        return None  # it has to agree with those to the last bit
-    # A dense gradient may read the targets after the caller has reused them.
-    args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
-    result = run_fused(z, lambda rows: own(rows, *args, **kwargs), name != "argmax")
-    if result is None or name == "argmax":
-        return None if result is None else result.clone()
-    dtype = kwargs.get("dtype") or z.dtype
-    in_float32 = name in ("cross_entropy", "nll_loss") or (z.is_cuda and name != "gather")
-    if in_float32 and autocast_dtype(z) is not None and not kwargs.get("dtype"):
-        dtype = torch.promote_types(dtype, torch.float32)
-
-    def dense(real: Tensor) -> list[Tensor]:
-        return [function(real.to(dtype), *args, **kwargs)]
-
-    return gradients.Fused.apply(z, rows_of(z), gradients.Results([result], dtype, dense))[0]
 
 
 def _dispatch(name: str, op: Any, args: tuple, kwargs: dict) -> Any:
@@ -181,18 +154,24 @@ def _dispatch(name: str, op: Any, args: tuple, kwargs: dict) -> Any:
         with torch_private.without_subclass_dispatch():
             return op(*args, **kwargs)
     if isinstance(z, Wrapper) and (op.is_view or name == "_unsafe_view"):
-        views = (op if op.is_view else torch.ops.aten.view.default)(meta_of(z), *args[1:], **kwargs)
-        if all(view.dtype == z.dtype for view in tree_leaves(views)):
+        view = op if op.is_view else torch.ops.aten.view.default
+        views = view(Layout.of(z).meta(z.dtype), *args[1:], **kwargs)
+        if all(each.dtype == z.dtype for each in tree_leaves(views)):
             z.held.has_views |= name != "detach"
             with torch.inference_mode(z.is_inference()):  # a view shares its base's version
-                return tree_map_only(Tensor, lambda view: z.like(z.held, Layout.of(view)), views)
+                return tree_map_only(Tensor, lambda each: z.with_layout(Layout.of(each)), views)
     if args and "out" not in kwargs:
-        rule = gradients.carry if gradient_of(z) else steps.apply
+        rule = carry if any(map(is_gradient, args)) else steps.apply
         if (result := rule(name, op, args, kwargs)) is not None:
             return result
     # Collectives write to their arguments without saying so.
-    writes = torch_private.writes(op) or op.is_view or op.namespace != "aten"
-    args, kwargs = tree_map_only(
-        Wrapper, lambda t: values_of(t, _why(name), writes), (args, kwargs)
-    )
+    writes = op.is_view or op.namespace != "aten"
+    written = tree_leaves((args[:1], kwargs)) if name.endswith("_") else tree_leaves((args, kwargs))
+    written = written if torch_private.writes(op) else []
+
+    def real(each: Wrapper) -> Tensor:
+        why = _why(name, "their gradient" if is_gradient(each) else "them")
+        return values_of(each, why, writes or any(each is other for other in written))
+
+    args, kwargs = tree_map_only(Wrapper, real, (args, kwargs))
     return op(*args, **kwargs)

@@ -110,6 +110,25 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if active else None
 
 
+def shared_cast(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """`parameter.to(dtype)`. Autocast casts a parameter once in a region, and this is that copy.
+
+    Its cache has no interface, but a product with no rows saves the copy for backward.
+    """
+    if parameter.dtype == dtype:
+        return parameter
+    cached = parameter.dim() == 2 and parameter.requires_grad and parameter.is_leaf
+    if not cached or traced() or autocast_dtype(parameter) != dtype or parameter.is_inference():
+        return parameter.to(dtype)
+    saved: list[Tensor] = []
+    hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: parameter)
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        torch.mm(parameter.new_empty(0, len(parameter), dtype=dtype, requires_grad=True), parameter)
+    [cast] = (each for each in saved if each.shape == parameter.shape)
+    saved.clear()  # the product's node holds the hook, and so the list
+    return cast
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured, in which nothing may wait for the device."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

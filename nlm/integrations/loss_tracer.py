@@ -78,7 +78,7 @@ class LossTracer(TorchFunctionMode):
     ) -> Any:
         if function in LOSSES and _origin_of(args[1]) is None:
             self.lost_track |= isinstance(args[0], Wrapper)
-        # Losses call float() to widen the logits, and narrowing them would build them.
+        # Losses call float() to widen the logits, and the fused ops cannot narrow them.
         if function is Tensor.float and isinstance(args[0], Wrapper) and args[0].itemsize == 8:
             return args[0]
         return _trace(function, args, kwargs or {})

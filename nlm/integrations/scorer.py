@@ -9,9 +9,10 @@ from torch.nn.functional import pad
 from nlm import torch_private
 from nlm.common.gemm import acc_dtype
 from nlm.deferred import fused
-from nlm.deferred.gradients import Fused, Results
-from nlm.deferred.storage import Rows, Wrapper, rows_of
-from nlm.deferred.tensor import run_fused
+from nlm.deferred.expression import Real
+from nlm.deferred.gradients import Found, Reduced, Reduction
+from nlm.deferred.reductions import Plan
+from nlm.deferred.storage import Frame, Wrapper, rows_of
 from nlm.functional.checks import check_shape
 from nlm.functional.head.logprobs import LogProbs
 from nlm.functional.head.tokens import labels_of
@@ -87,19 +88,29 @@ class Scorer:
     def _scores(self, logits: Tensor, ids: Tensor) -> list[Tensor]:
         logits = logits.to(acc_dtype(logits.dtype)) / self.temperature
         ids = ids.to(logits.device)
-
-        def privately(rows: Rows) -> LogProbs | None:
-            if rows.axis != ids.dim() or rows.logits.recipe.log_scale is not None:
-                return None
-            return fused.score(rows, ids.flatten(), ids.flatten() != IGNORED)
-
-        if isinstance(logits, Wrapper):
-            with torch_private.without_subclass_overrides():
-                if found := run_fused(logits, privately):
-                    *scores, argmax = (each.view(ids.shape) for each in found)
-                    results = Results(scores, None, lambda real: _from_logits(real, ids)[:-1])
-                    return [*Fused.apply(logits, rows_of(logits), results), argmax]
+        with torch_private.without_subclass_overrides():
+            if isinstance(logits, Wrapper) and (found := _from_deferred(logits, ids)):
+                return found
         return _from_logits(logits, ids)
+
+
+def _from_deferred(z: Wrapper, ids: Tensor) -> list[Tensor] | None:
+    """In one pass, fused or row-wise."""
+    rows = rows_of(z)
+    if rows is None or rows.axis != ids.dim() or torch_private.transforming():
+        return None
+    node, column = rows.node(), ids.reshape(-1, 1).clone()
+    reduction = Reduction(
+        lambda strip, own: _from_logits(strip, own[:, 0]),
+        [node, Real(column)],
+        Frame.of(z.shape, rows.axis),
+    )
+    given, counted = fused.given_of(rows, node.logits), column[:, 0] != IGNORED
+    if given is not None and given.logits.recipe.log_scale is None:
+        found = fused.privately(z, given, lambda own: fused.score(own, column, counted))
+        if found is not None:
+            return list(Reduced.apply(reduction, Found([f.view(ids.shape) for f in found]), z))
+    return Plan(reduction, [z], lambda each: each.view(ids.shape), list).run()
 
 
 def _logits_in(output: Any) -> Tensor | None:
@@ -115,7 +126,7 @@ def _of_same_head_call(losses: list[LossCall], logits: Tensor | None) -> list[Lo
 
     def head_call(z: Tensor | None) -> object:
         with torch_private.without_subclass_overrides():
-            return (rows := rows_of(z)) and rows.logits.call
+            return (rows := rows_of(z)) and rows.call
 
     main = [loss for loss in losses if head_call(loss.logits) is head_call(logits)] or losses
     return [loss for loss in main if loss.argument == main[0].argument]

@@ -68,7 +68,7 @@ def capture(step):
             return graph, step()
     step()
     with contextlib.ExitStack() as stack:
-        for module in ("call", "fused"):
+        for module in ("call", "fused", "operands"):
             stack.enter_context(mock.patch(f"nlm.deferred.{module}.is_capturing", lambda _: True))
         stack.enter_context(mock.patch("nlm.functional.head.tokens.may_drop", lambda *_: False))
         graph, result = stack.enter_context(Recorded()), step()

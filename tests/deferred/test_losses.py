@@ -18,16 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nlm
 from nlm.bench.timer import peak_bytes
-from nlm.deferred import fused
 from tests.deferred.watch import counting_passes, no_logits, warns_once
 
 pytestmark = pytest.mark.filterwarnings("error::nlm.LogitsBuiltWarning")
 B, T, D, V = 3, 6, 16, 50
-
-
-@pytest.fixture(autouse=True)
-def as_if_large(monkeypatch):
-    monkeypatch.setattr(fused, "SMALL", 0)
 
 
 def flat(z, y, **options):

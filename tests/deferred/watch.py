@@ -1,4 +1,4 @@
-"""Telling whether logits were built."""
+"""Telling which way deferred logits were served: fused, row-wise or built."""
 
 import contextlib
 from unittest import mock
@@ -6,19 +6,32 @@ from unittest import mock
 import pytest
 
 import nlm
+from nlm.deferred import expression, terms
 from nlm.deferred.call import HeadCall
 from nlm.deferred.gradients import DeferredHead
+from nlm.deferred.storage import Storage
 
 
 @contextlib.contextmanager
-def no_logits():
-    """Fails if a head gives real logits, or if deferred ones or their gradient are built."""
-    with (
-        mock.patch.object(HeadCall, "build", side_effect=AssertionError("it built the logits")),
-        mock.patch.object(DeferredHead, "apply", wraps=DeferredHead.apply) as deferred,
-    ):
+def _deferring(*forbidden):
+    with contextlib.ExitStack() as stack:
+        for owner, name in forbidden:
+            error = AssertionError("it built the logits")
+            stack.enter_context(mock.patch.object(owner, name, side_effect=error))
+        apply = mock.patch.object(DeferredHead, "apply", wraps=DeferredHead.apply)
+        deferred = stack.enter_context(apply)
         yield
     assert deferred.called, "a plain head built the logits"
+
+
+def no_logits():
+    """Fails unless the fused ops do everything: no block of logits or of their gradient is made."""
+    return _deferring((expression, "sweep"), (terms, "sweep"))
+
+
+def not_built():
+    """Fails if a head gives real logits, or if deferred ones or their gradient are built whole."""
+    return _deferring((Storage, "build"))
 
 
 @contextlib.contextmanager
@@ -33,10 +46,9 @@ def counting_passes():
     """Lists how many rows each fused op takes the logits of."""
     rows, run = [], HeadCall.run
 
-    def counted(call, op, x, recipe, ids, **options):
-        taken = ids != options.get("ignore_index", -100)
-        rows.append(int(taken.view(len(x), -1).any(1).sum()))
-        return run(call, op, x, recipe, ids, **options)
+    def counted(call, op, logits, ids, *others, **options):
+        rows.append(int((ids != options["ignore_index"]).view(len(ids), -1).any(1).sum()))
+        return run(call, op, logits, ids, *others, **options)
 
     with mock.patch.object(HeadCall, "run", counted):
         yield rows

@@ -108,7 +108,7 @@ def fsdp_copies_only_a_weight_that_it_frees(mesh, kernels):
     for units in UNITS:
         model, _ = sharded(mesh, units)
         output = model(**batch())
-        copied = output.logits.held.content.call.checksums is None
+        copied = 1 not in output.logits.held.content.calls[0].checksums
         assert copied == (units != "root")
         output.loss.backward()
 

@@ -20,7 +20,7 @@ from nlm.functional.checks import (
     common_dtype,
 )
 from nlm.functional.head.options import Options
-from nlm.functional.wiring import refuse_transforms, wants_gradient
+from nlm.functional.wiring import refuse_transforms, shared_cast, wants_gradient
 
 WAY_OUT = "write that part with torch.nn.functional, as softmax or cross_entropy of linear"
 
@@ -155,7 +155,7 @@ def operands(
     if linear_bias is not None:  # any float dtype is added in float32, so it needs no cast
         check_shape(names[2], linear_bias, linear_weight.shape[:1], names[1])
     x = input.to(dtype).reshape(math.prod(input.shape[:-1]), D)
-    return x, linear_weight.to(dtype), linear_bias
+    return x, shared_cast(linear_weight, dtype), linear_bias
 
 
 def options_for(

@@ -127,9 +127,11 @@ def cross_entropy_and_rows(
     weight: Tensor | None,
     **options: Any,
 ) -> list[Tensor]:
-    """The loss of checked (N, D) operands, and each counted row's log-sum-exp and argmax."""
+    """The loss of checked (N, D) operands, and each counted row's log-sum-exp."""
     V = len(linear_weight)
     weight = arguments.constant("weight", weight, (V,), "linear_weight", x)
-    chosen = arguments.options_for("cross_entropy", skip_ignored=True, return_rows=True, **options)
+    chosen = arguments.options_for(
+        "cross_entropy", skip_ignored=True, return_logsumexp=True, **options
+    )
     inputs = Inputs(x, linear_weight, linear_bias, ids=target, class_weight=weight)
     return driver.run(*_with_draws(inputs, chosen, V, None))

@@ -1,7 +1,7 @@
 """Log-probabilities of chosen classes, with each token's entropy, log-sum-exp and argmax."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -78,6 +78,16 @@ def linear_logprobs(
     else:
         logprobs, *each_token = sharded.logprobs(Local(shard, inputs, options))
     return LogProbs(logprobs.view(index.shape), *(values.view(shape) for values in each_token))
+
+
+def logprobs_of_rows(
+    x: Tensor, linear_weight: Tensor, ids: Tensor, *, linear_bias: Tensor | None, **options: Any
+) -> LogProbs:
+    """Of checked (N, D) operands and (N, K) ids. The bias may be wider than the weight."""
+    chosen = arguments.options_for(
+        "logprobs", k=ids.shape[1], skip_ignored=True, batch_invariant=True, **options
+    )
+    return LogProbs(*driver.run(Inputs(x, linear_weight, linear_bias, ids=ids), chosen))
 
 
 class LogProbsOp(TargetOp, name="logprobs"):

@@ -22,7 +22,7 @@ ALL = slice(None)
 class CrossEntropy(TargetOp, name="cross_entropy"):
     @classmethod
     def count_results(cls, options: Options) -> int:
-        return 1 + 2 * options.return_stats + 2 * options.return_rows
+        return 1 + 2 * options.return_stats + 2 * options.return_rows + options.return_logsumexp
 
     def needs(self) -> Needs:
         options, smoothing = self.options, self.options.label_smoothing > 0
@@ -59,6 +59,8 @@ class CrossEntropy(TargetOp, name="cross_entropy"):
     def results(self) -> list[Tensor]:
         stats = self.stats
         results = [self._plain_loss_and_factors[0] if self.is_plain else self.terms.loss(stats)]
+        if self.options.return_logsumexp:
+            return [*results, stats.logsumexp(self.head).where(self.counted, 0)]
         if stats.entropy is None or stats.argmax is None:
             return results
         if self.options.return_stats:
@@ -73,6 +75,7 @@ class CrossEntropy(TargetOp, name="cross_entropy"):
         options, N = self.options, self.work.N
         shape = (N,) if options.reduction == "none" else ()
         reduced = [self.empty(*shape) for _ in range(1 + 2 * options.return_stats)]
+        reduced += [self.empty(N)] * options.return_logsumexp
         return reduced + [self.empty(N), self.empty(N, dtype=torch.int64)] * options.return_rows
 
     def _write_targets(self, labels: Tensor, factors: Factors, exponentials: Tensor) -> None:

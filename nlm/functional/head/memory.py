@@ -32,6 +32,13 @@ def is_gpu(device: torch.device) -> bool:
     return device.type in ("cuda", "meta")
 
 
+def default_limit(device: torch.device) -> int:
+    """The budget of a call that is given none."""
+    if device.type == "cuda":
+        return min(GPU_CAP, torch.cuda.get_device_properties(device).total_memory // 4)
+    return GPU_CAP if is_gpu(device) else CPU_CAP
+
+
 class Blocks(NamedTuple):
     rows: int
     columns: int
@@ -123,10 +130,7 @@ class Work(NamedTuple):
     def limit(self) -> int:
         if self.budget is not None:
             return self.budget
-        cap = GPU_CAP if self.on_gpu else CPU_CAP
-        if self.device.type == "cuda":
-            cap = min(cap, torch.cuda.get_device_properties(self.device).total_memory // 4)
-        return cap + self._token_bytes()
+        return default_limit(self.device) + self._token_bytes()
 
     def _token_bytes(self) -> int:
         return self.needs.per_token * self.acc_size * (self.N + (self.dropped or 0))

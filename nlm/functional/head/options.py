@@ -59,6 +59,8 @@ class Options(NamedTuple):
     teacher_softcap: float | None = None
     batch_invariant: bool = False  # a token's results do not depend on the rest of the batch
     sampled_backward: float | None = None  # below 1
+    recomputes: bool = False  # forward holds nothing large for backward, whatever the budget
+    return_logsumexp: bool = False  # the loss gives each row's, last of all
 
     @property
     def wanted(self) -> "Wanted":

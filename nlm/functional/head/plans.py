@@ -86,7 +86,7 @@ class Keep(Plan):
 
     @classmethod
     def fits(cls, op: HeadOp, work: Work, traced: bool) -> bool:
-        if work.kept_bytes() > work.limit():
+        if op.options.recomputes or work.kept_bytes() > work.limit():
             return False
         return not (
             Chunked.applies(op) and work.prefers_chunks() and Chunked.fits(op, work, traced)
@@ -163,7 +163,8 @@ class Chunked(Plan):
         # float16 has too little range for gradients without their loss scale.
         scalar = op.options.reduction != "none" and op.work.dtype != torch.float16
         in_place = KeepLogits.applies(op) or not op.work.needs.stores_logits
-        return scalar and in_place and op.has(HeadOp.forward_and_dlogits)
+        holds = not op.options.recomputes
+        return scalar and in_place and holds and op.has(HeadOp.forward_and_dlogits)
 
     @staticmethod
     def _copies(op: HeadOp, traced: bool) -> int:
