@@ -17,7 +17,7 @@ from nlm.deferred.operands import Operands
 from nlm.deferred.recipe import Recipe
 from nlm.deferred.settings import ModelCall, Settings
 from nlm.functional.head.memory import CPU_BLOCK, MIB, default_limit
-from nlm.functional.wiring import is_capturing
+from nlm.functional.wiring import is_capturing, op_scope
 
 GPU_BLOCK = 512 * MIB
 LEAST_ROWS, MOST_ROWS = 16, 4096  # of a block
@@ -104,8 +104,9 @@ class HeadCall(Operands):
         if self.stored is None:
             blocks = self.blocks(may_wait, same_bits=True)
             stored = torch.empty(self.N, self.V, dtype=self.dtype, device=self.device)
-            for span in spans(self.N, self.block_rows):
-                stored[span] = blocks(span)
+            with op_scope("store_logits", stored):
+                for span in spans(self.N, self.block_rows):
+                    stored[span] = blocks(span)
             self.stored, self.rows_held = stored, self.rows_held + self.N
 
     def repays_storing(self, rows: int, again: bool) -> bool:

@@ -14,7 +14,7 @@ from nlm.deferred.call import HeadCall, Logits
 from nlm.deferred.layout import Index, Layout, compose, key_of, part_of, table_of
 from nlm.deferred.operands import StaleError
 from nlm.deferred.recipe import Recipe
-from nlm.functional.wiring import without_autocast
+from nlm.functional.wiring import op_scope
 
 CPU_STRIP = 2**18  # entries that an op takes at a time, which stay in a core's cache
 STRIPS = 4  # in a block, at the least
@@ -197,9 +197,9 @@ def sweep(
                         values.pop(each, None)
             visit(span, *(values[each] for each in results))
 
-    with unobserved():
+    with unobserved(), op_scope("row_wise", call.leaves[0]):
         for block in spans(count, height):
-            without_autocast(call.leaves[0], run, block)
+            run(block)
 
 
 def evaluate(
@@ -219,7 +219,7 @@ def evaluate(
         may_store = not builds and all(each.stored is None for each in calls)
         if may_store and call.repays_storing(count, again):
             with unobserved():
-                without_autocast(call.leaves[0], call.store)
+                call.store()
 
     def visit(span: slice, *strips: Tensor) -> None:
         parts = function(*strips)

@@ -23,7 +23,7 @@ from nlm.deferred.reductions import Plan, axes_of
 from nlm.deferred.storage import Rows, Wrapper
 from nlm.functional.head.cross_entropy import cross_entropy_and_rows
 from nlm.functional.head.logprobs import LogProbs, logprobs_of_rows
-from nlm.functional.wiring import autocast_dtype, is_capturing, wants_gradient, without_autocast
+from nlm.functional.wiring import autocast_dtype, is_capturing, op_scope, wants_gradient
 
 NO_ID = -(2**62)  # an ignore_index that no caller means
 MAX_IDS = 256  # for each row; a wider gather is no longer sparse
@@ -191,7 +191,8 @@ def privately(
     private = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with private, torch.set_grad_enabled(differentiable and wants_gradient(z)):
         try:
-            result = without_autocast(z, function, given)
+            with op_scope("deferred_logits", z):
+                result = function(given)
         except StaleError:  # a row-wise pass gives a kept copy's values, or this error
             return None
     given.logits.call.note_use()

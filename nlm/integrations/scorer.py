@@ -14,8 +14,8 @@ from nlm.deferred.gradients import Found, Reduced, Reduction
 from nlm.deferred.reductions import Plan
 from nlm.deferred.storage import Frame, Wrapper, rows_of
 from nlm.functional.checks import check_shape
+from nlm.functional.head.arguments import labels_of
 from nlm.functional.head.logprobs import LogProbs
-from nlm.functional.head.tokens import labels_of
 from nlm.integrations.counted_tokens import document_starts, unmasked
 from nlm.integrations.loss_tracer import IGNORED, LossCall
 

@@ -6,6 +6,7 @@ So a new field goes last and has a default, and none is renamed.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -24,11 +25,6 @@ class Inputs(NamedTuple):
     top_ks: Tensor | None = None
     top_ps: Tensor | None = None
     min_ps: Tensor | None = None
-
-    def for_backward(self) -> "Inputs":
-        """Ids and weights are not read again, so the caller may change them after forward."""
-        teacher = (self.teacher_x, self.teacher_weight, self.teacher_bias)
-        return Inputs(self.x, self.weight, self.bias, *teacher, uniform=self.uniform)
 
 
 class Options(NamedTuple):
@@ -49,7 +45,7 @@ class Options(NamedTuple):
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     return_stats: bool = False  # the loss also gives its entropy and accuracy
-    return_rows: bool = False  # and last, each row's log-sum-exp and argmax
+    return_rows: bool = False  # and last, each counted row's log-sum-exp
     log: bool = False  # of softmax
     k: int = 0  # ids for each token, given or wanted
     top_k: int | None = None
@@ -60,11 +56,6 @@ class Options(NamedTuple):
     batch_invariant: bool = False  # a token's results do not depend on the rest of the batch
     sampled_backward: float | None = None  # below 1
     recomputes: bool = False  # forward holds nothing large for backward, whatever the budget
-    return_logsumexp: bool = False  # the loss gives each row's, last of all
-
-    @property
-    def wanted(self) -> "Wanted":
-        return Wanted(self.needs_dx, self.needs_dw, self.needs_db)
 
 
 class Wanted(NamedTuple):
@@ -73,3 +64,17 @@ class Wanted(NamedTuple):
     x: bool
     weight: bool
     bias: bool
+
+
+class Shapes(NamedTuple):
+    """What a route has to know of the `Inputs`."""
+
+    N: int
+    D: int
+    V: int
+    dtype: torch.dtype
+    device: torch.device
+    bias_itemsize: int = 0
+    teacher: tuple[torch.dtype, int] | None = None  # its dtype and D
+    top_ks: bool = False  # whether each token has its own top-k
+    filters: bool = False  # or its own top-p or min-p
