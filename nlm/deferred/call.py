@@ -21,6 +21,7 @@ from nlm.functional.wiring import is_capturing, op_scope
 
 GPU_BLOCK = 512 * MIB
 LEAST_ROWS, MOST_ROWS = 16, 4096  # of a block
+CPU_GEMM_ROWS, GPU_GEMM_ROWS = 32, 128  # a GEMM of fewer takes as long, which is to read W
 WORKING_BLOCKS = 4  # that a row-wise pass holds: logits, their gradient, and temporaries
 
 
@@ -35,6 +36,17 @@ def are_few(rows: int, features: int) -> bool:
 def is_fast_16bit(x: Tensor) -> bool:
     """A CPU without instructions for 16 bits multiplies them far faster in float32."""
     return x.itemsize == 2 and (not x.is_cpu or onednn.is_native(x.dtype))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, except where a CPU has a much faster way."""
+    is_slow = x.itemsize == 2 and not is_fast_16bit(x)
+    if len(x) * weight.numel() < onednn.LEAST or not (
+        is_slow or (onednn.FASTER and x.is_cpu and x.itemsize == 4)
+    ):
+        return linear(x, weight, bias)
+    gemm(x, weight.T, z := x.new_empty(len(x), len(weight), dtype=torch.float32))
+    return (z if bias is None else z.add_(bias)).to(x.dtype)
 
 
 class Logits(NamedTuple):
@@ -80,6 +92,7 @@ class HeadCall(Operands):
         self.block_rows = 1 << min(max(block // row, LEAST_ROWS), MOST_ROWS).bit_length() - 1
         working = WORKING_BLOCKS * min(self.block_rows, self.N) * row
         self.fits = self.N * self.V * self.dtype.itemsize + working <= limit
+        self.gemm_rows: int | None = None
         self.stored: Tensor | None = None  # all the logits, which nothing writes to
         self.rows_made = self.rows_held = 0  # by row-wise passes; and for backward, by any
         self.passes: collections.deque[Any] = collections.deque(maxlen=4)  # of `fused.py`
@@ -100,9 +113,9 @@ class HeadCall(Operands):
         _kept_as_values.add(self)
         return []
 
-    def store(self, may_wait: bool = False) -> None:
+    def store(self) -> None:
         if self.stored is None:
-            blocks = self.blocks(may_wait, same_bits=True)
+            blocks = self.blocks(self.N, may_wait=False, same_bits=True)
             stored = torch.empty(self.N, self.V, dtype=self.dtype, device=self.device)
             with op_scope("store_logits", stored):
                 for span in spans(self.N, self.block_rows):
@@ -113,35 +126,38 @@ class HeadCall(Operands):
         """Told of each pass over some rows, and of whether backward will make them `again`."""
         self.rows_made += max(rows, min(self.block_rows, self.N) // 4) * (1 + again)
         in_graph = self.captured or is_capturing(self.device)
-        free = self.fits and not (
-            self.rows_held or in_graph or torch_private.has_saved_tensor_hooks()
-        )
-        return free and self.rows_made > self.N
+        allowed = self.fits and not (in_graph or torch_private.has_saved_tensor_hooks())
+        return allowed and not self.rows_held and self.rows_made > self.N
 
     def release(self) -> None:
         """After the last backward pass."""
         if self not in _kept_as_values:
             self.stored = None
 
-    def blocks(self, may_wait: bool, same_bits: bool) -> Callable[[slice | Tensor], Tensor]:
-        """A function from at most `block_rows` rows to their logits, which may not be changed.
+    def blocks(self, count: int, may_wait: bool, same_bits: bool) -> Callable[[Any], Tensor]:
+        """For a pass over `count` rows: a function from some of them to their logits, read-only.
 
-        A GEMM's rounding depends on its shape. With `same_bits`, every block has the same one.
+        A GEMM's rounding depends on its shape. So all passes that need the `same_bits` pad their
+        GEMMs to one height, which suits the first of them.
         """
         if (stored := self.stored) is not None:
             return lambda rows: stored[rows]
         x, weight, *bias = self.as_they_were(may_wait)
+        if self.block_rows >= self.N and same_bits:
+            return lambda rows: _linear(x, weight, *bias)[rows]
+        if not same_bits:
+            return lambda rows: _linear(x[rows], weight, *bias)
+        if self.gemm_rows is None:
+            least = CPU_GEMM_ROWS if x.is_cpu else GPU_GEMM_ROWS
+            self.gemm_rows = min(1 << (max(count, least) - 1).bit_length(), self.block_rows)
+        height = self.gemm_rows
 
         def block(rows: slice | Tensor) -> Tensor:
-            own = x[rows]
-            if self.block_rows >= self.N:
-                return linear(x, weight, *bias)[rows] if same_bits else linear(own, weight, *bias)
-            count = len(own)
-            own = pad(own, (0, 0, 0, self.block_rows - count)) if same_bits else own
-            if is_fast_16bit(x):
-                return linear(own, weight, *bias)[:count]
-            gemm(own, weight.T, z := own.new_empty(len(own), self.V, dtype=acc_dtype(x.dtype)))
-            return (z[:count].add_(*bias) if bias else z[:count]).to(x.dtype)
+            parts = [
+                _linear(pad(own, (0, 0, 0, height - len(own))), weight, *bias)[: len(own)]
+                for own in x[rows].split(height)
+            ]
+            return torch.cat(parts) if parts[1:] else parts[0]
 
         return block
 
@@ -149,7 +165,7 @@ class HeadCall(Operands):
         """A fused value differs from z's in its last bit, and `z > z.gather(...)` would tell."""
         self.compared = True
         for done in self.gathered:
-            if done.recipe.has_softmax_of(recipe) and done.recipe.log_scale == recipe.log_scale:
+            if done.recipe.has_values_of(recipe):
                 at = self.places(done.rows)[rows].expand(len(z))
                 given, ids = done.values[at].to(z.dtype), done.ids[at]
                 z = z.scatter(1, ids, given.where(at[:, None] >= 0, z.gather(1, ids)))

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nlm import torch_private
 from nlm.common.gemm import spans
 from nlm.deferred.call import HeadCall, Logits
 from nlm.deferred.layout import Index, Layout, compose, key_of, part_of, table_of
-from nlm.deferred.operands import StaleError
+from nlm.deferred.operands import StaleError, version_of
 from nlm.deferred.recipe import Recipe
 from nlm.functional.wiring import op_scope
 
@@ -61,12 +60,11 @@ class Product(Expression):
 
 class Real(Expression):
     def __init__(self, matrix: Tensor) -> None:
-        super().__init__(*matrix.shape, matrix.dtype)  # type: ignore[call-arg, arg-type]
-        self.matrix, self.compares = matrix, False
-        self.version = None if matrix.is_inference() else torch_private.version_of(matrix)
+        super().__init__(len(matrix), matrix.shape[1], matrix.dtype)
+        self.matrix, self.version, self.compares = matrix, version_of(matrix), False
 
     def checked(self) -> Tensor:
-        if self.version is not None and self.version != torch_private.version_of(self.matrix):
+        if self.version != version_of(self.matrix):
             raise StaleError(
                 "a tensor that met the logits has been modified by an inplace operation"
             )
@@ -168,7 +166,7 @@ def sweep(
     readers, sources = {}, {}
     for place, (node, rows, _) in enumerate(steps):
         if isinstance(node, Product):
-            sources[place] = node.calls[0].blocks(may_wait=builds, same_bits=compares)
+            sources[place] = node.calls[0].blocks(count, may_wait=builds, same_bits=compares)
         if not isinstance(node, Map):
             readers[place] = _reader(rows, device)
         elif compares and node.logits is not None and node.logits.recipe.log_scale is not None:
@@ -212,11 +210,14 @@ def evaluate(
     again: bool = False,
 ) -> list[Tensor]:
     """The results of a function that treats each row alone. Backward may want the rows `again`."""
-    count, results = roots[0].num_rows, []
+    count = roots[0].num_rows
+    results: list[Tensor] = []
     calls = [call for root in roots for call in root.calls]
     for call in calls:
         call.note_use()
-        may_store = not builds and all(each.stored is None for each in calls)
+        may_store = not (builds and 2 * count > call.N) and all(
+            each.stored is None for each in calls
+        )
         if may_store and call.repays_storing(count, again):
             with unobserved():
                 call.store()

@@ -20,13 +20,15 @@ from nlm.deferred.layout import Index, key_of, select
 from nlm.deferred.operands import StaleError
 from nlm.deferred.recipe import Recipe
 from nlm.deferred.reductions import Plan, axes_of
-from nlm.deferred.storage import Rows, Wrapper
+from nlm.deferred.storage import Rows, Wrapper, column_of
 from nlm.functional.head.cross_entropy import cross_entropy_and_rows
 from nlm.functional.head.logprobs import LogProbs, logprobs_of_rows
+from nlm.functional.head.route import Plan as HeadPlan
 from nlm.functional.wiring import autocast_dtype, is_capturing, op_scope, wants_gradient
 
 NO_ID = -(2**62)  # an ignore_index that no caller means
 MAX_IDS = 256  # for each row; a wider gather is no longer sparse
+DOT_PRODUCTS = 4  # for each row, at most, in place of a second pass
 PIECE_ROWS = 256  # below this many rows, a fused op's time is that of reading W and writing dW
 
 
@@ -58,9 +60,11 @@ class Given(NamedTuple):
             self.rows.layout.numel(), 1, dtype=torch.int64, device=self.logits.call.device
         )
 
-    def shaped(self, values: Tensor | None, keepdim: bool) -> Tensor | None:
-        if values is None:
-            return None
+    def may_wait(self) -> bool:
+        device = self.logits.call.device
+        return not (is_capturing(device) or device.type == "meta")
+
+    def shaped(self, values: Tensor, keepdim: bool) -> Tensor:
         values = values.view(self.rows.layout.size)
         return values.unsqueeze(self.rows.axis) if keepdim else values
 
@@ -76,32 +80,69 @@ def score(given: Given, ids: Tensor, counted: Tensor | None = None) -> LogProbs:
     return found
 
 
-def _known(given: Given, field: str, needs_graph: bool = False) -> Tensor | None:
-    """Each row's "logsumexp" or "argmax". Only rows that the last pass left out cost a new one.
+def _last_pass(given: Given, field: str, needs_graph: bool = False) -> Pass | None:
+    for done in reversed(given.logits.call.passes):
+        usable = getattr(done, field) is not None and (
+            done.logsumexp.requires_grad or not needs_graph
+        )
+        if usable and done.recipe.has_softmax_of(given.logits.recipe):
+            return done
+    return None
 
-    None if a row has no finite log-sum-exp: the fused ops do not tell +inf from NaN.
-    """
-    call, device = given.logits.call, given.logits.call.device
-    may_wait = not (is_capturing(device) or device.type == "meta")
-    passes = [
-        done
-        for done in call.passes
-        if done.recipe.has_softmax_of(given.logits.recipe)
-        and getattr(done, field) is not None
-        and (done.logsumexp.requires_grad or not needs_graph)
-    ]
-    found: Any = passes[-1] if passes else score(given, given.zeros())
-    values, logsumexp = getattr(found, field), found.logsumexp
-    if passes and not (key_of(found.rows) == key_of(given.logits.rows) and found.counted is None):
-        at = select(call.places(found.rows, found.counted), given.logits.rows)
-        values, logsumexp, missing = values[at], logsumexp[at], at < 0
-        if not may_wait or missing.any():
-            with torch.set_grad_enabled(torch.is_grad_enabled() and logsumexp.requires_grad):
-                rest = score(given, given.zeros(), missing)
-                values = getattr(rest, field).where(missing, values)
-                logsumexp = rest.logsumexp.where(missing, logsumexp)
-            given.note(None, logsumexp, values if field == "argmax" else None)
-    return values if not may_wait or logsumexp.isfinite().all() else None
+
+def _known(given: Given, field: str, needs_graph: bool = False) -> tuple[Tensor, Tensor]:
+    """Each row's "logsumexp" or "argmax", and its log-sum-exp. Only the rows that the last pass
+    left out cost a new one."""
+    call, rows, _ = given.logits
+    if (done := _last_pass(given, field, needs_graph)) is None:
+        found = score(given, given.zeros())
+        return getattr(found, field), found.logsumexp
+    values, logsumexp = getattr(done, field), done.logsumexp
+    if key_of(done.rows) == key_of(rows) and done.counted is None:
+        return values, logsumexp
+    at = select(call.places(done.rows, done.counted), rows)
+    values, logsumexp, missing = values[at], logsumexp[at], at < 0
+    if not given.may_wait() or missing.any():
+        with torch.set_grad_enabled(torch.is_grad_enabled() and logsumexp.requires_grad):
+            rest = score(given, given.zeros(), missing)
+        values = getattr(rest, field).where(missing, values)
+        logsumexp = rest.logsumexp.where(missing, logsumexp)
+        given.note(None, logsumexp, values if field == "argmax" else None)
+    return values, logsumexp
+
+
+def _if_finite(given: Given, field: str, keepdim: bool) -> Tensor | None:
+    """The fused ops do not tell a row with +inf from one with NaN, and PyTorch does."""
+    values, logsumexp = _known(given, field)
+    return (
+        None
+        if given.may_wait() and not logsumexp.isfinite().all()
+        else given.shaped(values, keepdim)
+    )
+
+
+def _log_probabilities_at(given: Given, ids: Tensor) -> Tensor:
+    """With a known log-sum-exp, each takes a dot product and no GEMM. Its gradient is row-wise."""
+    (call, _, recipe), wide = given.logits, acc_dtype(given.logits.call.dtype)
+    with torch.no_grad():
+        (x, weight, bias), columns = call.operands_of(given.logits), []
+        for own in ids.T:
+            z = torch.linalg.vecdot(x.to(wide), weight.index_select(0, own).to(wide))
+            columns.append(z if bias is None else z + bias[own])
+        z = torch.stack(columns, 1)
+        z = z if recipe.softcap is None else torch.tanh(z / recipe.softcap)
+        return (z * recipe.scale - _known(given, "logsumexp")[0][:, None]).clamp_(max=0)
+
+
+def _entries(given: Given, ids: Tensor, by_gemm: bool) -> Tensor | None:
+    """Of a softmax or its log. Once their last bits have been compared, only those will do."""
+    call, rows, recipe = given.logits
+    if recipe.log_scale is None or call.compared or ids.shape[1] > MAX_IDS:
+        return None
+    values = score(given, ids).logprobs if by_gemm else _log_probabilities_at(given, ids)
+    values = values.exp() if recipe.exponentiated else values * recipe.log_scale
+    call.gathered.append(Gathered(rows, recipe, ids, values.detach()))
+    return values
 
 
 def cross_entropy(
@@ -133,25 +174,28 @@ def nll_loss(given: Given, target: Tensor, **options: Any) -> Tensor | None:
 
 
 def gather(given: Given, dim: int, index: Tensor) -> Tensor | None:
-    """Of log-probabilities. Once their last bits have been compared, it has to give those."""
-    (call, rows, recipe), ids = given.logits, given.ids
-    if recipe.log_scale is None or call.compared or ids is None or ids.shape[1] > MAX_IDS:
-        return None
-    values = score(given, ids).logprobs * recipe.log_scale
-    call.gathered.append(Gathered(rows, recipe, ids, values.detach()))
-    return values.view(*given.rows.layout.size, -1).movedim(-1, given.rows.axis)
+    assert given.ids is not None
+    done = _last_pass(given, "logsumexp") if given.ids.shape[1] <= DOT_PRODUCTS else None
+    values = _entries(
+        given, given.ids, done is None or key_of(done.rows) != key_of(given.logits.rows)
+    )
+    return (
+        None
+        if values is None
+        else values.view(*given.rows.layout.size, -1).movedim(-1, given.rows.axis)
+    )
 
 
 def logsumexp(given: Given, dim: Any, keepdim: bool = False) -> Tensor | None:
-    if given.logits.recipe.log_scale is not None:
-        return None
-    return given.shaped(_known(given, "logsumexp"), keepdim)
+    return (
+        _if_finite(given, "logsumexp", keepdim) if given.logits.recipe.log_scale is None else None
+    )
 
 
 def argmax(given: Given, dim: int, keepdim: bool = False) -> Tensor | None:
-    if (given.logits.recipe.log_scale or 1) < 0:
-        return None
-    return given.shaped(_known(given, "argmax"), keepdim)
+    return (
+        _if_finite(given, "argmax", keepdim) if (given.logits.recipe.log_scale or 1) > 0 else None
+    )
 
 
 def row_sum(
@@ -162,8 +206,7 @@ def row_sum(
     usual = given.is_along(dim) and (dtype or call.dtype).is_floating_point
     if not usual or recipe.log_scale is None or recipe.softcap is not None:
         return None
-    if (normaliser := _known(given, "logsumexp", torch.is_grad_enabled())) is None:
-        return None
+    normaliser, _ = _known(given, "logsumexp", needs_graph=torch.is_grad_enabled())
     (x, weight, bias), wide = call.operands_of(given.logits), acc_dtype(call.dtype)
     total = (x.to(wide) * weight.sum(0, dtype=wide)).sum(1)
     total = total if bias is None else total + bias.sum(dtype=wide)
@@ -203,23 +246,38 @@ def given_of(rows: Rows, logits: Logits | None, ids: Tensor | None = None) -> Gi
     return logits and Given(logits, rows, ids, torch_private.has_saved_tensor_hooks())
 
 
+def _is_piece(given: Given) -> bool:
+    """Row-wise, the small pieces of a loop share their GEMMs."""
+    count, call = given.rows.layout.numel(), given.logits.call
+    return 4 * count < call.N and count < PIECE_ROWS and not call.settings.sampled_backward
+
+
+def column(z: Wrapper) -> Tensor | None:
+    """The values of `log_probs[..., blank]`, or None for any other tensor."""
+    if (rows := column_of(z)) is None or rows.call.is_replayed():
+        return None
+    given = given_of(rows, rows._replace(classes=range(rows.content.width)).node().logits)
+    if given is None or _is_piece(given):
+        return None
+    ids = given.zeros() + rows.classes.start
+    values = privately(z, given, lambda own: _entries(own, ids, by_gemm=False), False)
+    return None if values is None else values.view(z.shape).to(z.dtype, copy=True)
+
+
 def attempt(name: str, plan: Plan, rows: Rows, args: tuple, kwargs: dict) -> Tensor | None:
     """What `plan.run` would give, if a fused op can."""
     (z, *others), (node, *rest) = args, plan.reduction.inputs
-    ids = getattr(rest[0], "matrix", None) if rest else None
-    if name not in FUNCTIONS or (given := given_of(rows, node.logits, ids)) is None:
+    given = given_of(rows, node.logits, getattr(rest[0], "matrix", None) if rest else None)
+    if name not in FUNCTIONS or given is None or _is_piece(given):
         return None
-    call = given.logits.call
-    # Row-wise, the small pieces of a loop share their GEMMs.
-    is_piece = 4 * node.num_rows < call.N and node.num_rows < PIECE_ROWS
-    if is_piece and not call.settings.sampled_backward:
+    if given.logits.recipe.exponentiated and name != "gather":
         return None
     try:
         _signature(FUNCTIONS[name]).bind(given, *others, **kwargs)
     except TypeError:  # PyTorch has more overloads and keywords
         return None
     result = privately(
-        z, given, lambda it: FUNCTIONS[name](it, *others, **kwargs), name != "argmax"
+        z, given, lambda own: FUNCTIONS[name](own, *others, **kwargs), name != "argmax"
     )
     if result is None or name == "argmax":
         return None if result is None else result.clone()
@@ -227,4 +285,9 @@ def attempt(name: str, plan: Plan, rows: Rows, args: tuple, kwargs: dict) -> Ten
     in_float32 = is_loss or (z.is_cuda and name != "gather")
     if in_float32 and autocast_dtype(z) is not None and not kwargs.get("dtype"):
         dtype = torch.promote_types(dtype, torch.float32)
-    return Reduced.apply(plan.reduction, Found([result], dtype, joins=not is_loss), z)[0]
+    # A loss that samples its gradients, or has taken them in forward, keeps its own backward.
+    route = getattr(result.grad_fn, "route", None)
+    apart = given.logits.call.settings.sampled_backward or (
+        route and route.plan is HeadPlan.CHUNKED
+    )
+    return Reduced.apply(plan.reduction, Found([result], dtype, not (is_loss and apart)), z)[0]

@@ -21,7 +21,8 @@ from nlm.deferred.storage import Frame, Storage, Wrapper, gradient_rows_of, rows
 from nlm.deferred.terms import Gradient, Note, column_sums, head_gradients, settle
 from nlm.functional.wiring import autocast_dtype
 
-ARITHMETIC_NODES = ("Mul", "Div", "Neg", "Tanh", "Add", "LogSoftmax", "torch::autograd::CopySlices")
+ARITHMETIC_NODES = ("Mul", "Div", "Neg", "Tanh", "Add", "Softmax", "LogSoftmax")
+IN_PLACE_ON_A_VIEW = "torch::autograd::CopySlices"
 # Their Functions hand on each tensor as it is, and its gradient too.
 TRUSTED = ("torch.", "deepspeed.", "nlm.")
 
@@ -50,7 +51,7 @@ def follows_values(edge: tuple[Any, int], logits: Logits) -> bool:
             edge = node.next_functions[number]
         else:
             return False
-        arithmetic += node.name().startswith(ARITHMETIC_NODES)
+        arithmetic += node.name().startswith((*ARITHMETIC_NODES, IN_PLACE_ON_A_VIEW))
         node, number = edge
     return False
 
@@ -127,7 +128,7 @@ class AddBias(torch.autograd.Function):
             return upstream.like(content, Layout.contiguous(upstream.shape)), total.view(ctx.shape)  # type: ignore[union-attr]
 
 
-def defer_gradient(column: Wrapper, call: HeadCall) -> None:
+def defer_gradient(column: Any, call: HeadCall) -> None:
     """Autograd would put the gradient of `z[..., blank]` into an N x V matrix of zeros."""
     kind, owner = type(column), weakref.ref(call)
 
@@ -139,7 +140,7 @@ def defer_gradient(column: Wrapper, call: HeadCall) -> None:
         content = Gradient.of(call, Real(g.reshape(-1, 1).clone()))
         return (kind(Storage(content), Layout.contiguous(g.shape), g.dtype, g.device),)
 
-    column.grad_fn.register_prehook(deferred)  # type: ignore[union-attr]
+    column.grad_fn.register_prehook(deferred)
 
 
 class Reduction(NamedTuple):
@@ -168,8 +169,13 @@ def in_autocast(like: Tensor, function: Callable) -> Callable:
 
 
 class _Build(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, z: values_of(z, None, writes=False).detach())  # type: ignore[assignment]
-    backward = staticmethod(lambda ctx, gradient: gradient)  # type: ignore[assignment]
+    @staticmethod
+    def forward(ctx: Any, z: Wrapper) -> Tensor:
+        return values_of(z, None, writes=False).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 def _pull_back(reduction: Reduction, place: int, *strips: Tensor) -> Tensor:

@@ -63,7 +63,12 @@ def _checksum(tensor: Tensor) -> Tensor:
     return torch.stack([bits.sum(-1, dtype=bits.dtype), bits[..., 0]])
 
 
-def _version(tensor: Tensor) -> int | None:
+def _check_memory(tensors: list[Tensor]) -> None:
+    if any(each.untyped_storage().nbytes() == 0 for each in tensors):
+        raise StaleError(FREED)
+
+
+def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else torch_private.version_of(tensor)
 
 
@@ -93,12 +98,13 @@ class Operands:
                 self.checksums[place] = _checksum(leaf)
         self.stamp = self._stamp()
         self.kept: list[Tensor] | None = None  # the leaves, or copies of those that can change
-        if self.checksums and any(each.requires_grad for each in given[1:]):
+        self.kept_is_checked = False
+        if any(place and given[place].requires_grad for place in self.checksums):
             _watch_optimisers()
             _trained.add(self)
 
     def _stamp(self) -> list[int | None]:
-        return [*map(_version, self.leaves), Operands.backward_passes]
+        return [*map(version_of, self.leaves), Operands.backward_passes]
 
     def is_replayed(self) -> bool:
         """Whether the call is part of a CUDA graph, whose replays change its operands unseen."""
@@ -119,8 +125,7 @@ class Operands:
 
     def check(self, tensors: list[Tensor], may_wait: bool = False) -> None:
         """Raise `StaleError` unless the leaves, or their copies, are as they were."""
-        if any(each.untyped_storage().nbytes() == 0 for each in tensors):
-            raise StaleError(FREED)
+        _check_memory(tensors)
         if self.is_trusted(may_wait) and self._stamp() == self.stamp:
             return
         if self.is_replayed() and self.latest_replay() == 0:  # no checksum has been taken yet
@@ -136,19 +141,20 @@ class Operands:
                 raise StaleError(cause)
 
     def as_they_were(self, may_wait: bool) -> list[Tensor]:
-        if self.kept is None or self.captured:  # a graph makes its copies unchecked
+        if not self.kept_is_checked:
             self.check(self.kept or self.leaves, may_wait)
+            self.kept_is_checked = self.kept is not None and not self.captured
         return self.kept or self.leaves
 
     def keep(self) -> None:
-        """Let the logits be read whatever happens to the operands from now on."""
-        capturing = is_capturing(self.device)  # where a check that fails is fatal
-        if self.kept is not None or not self.checksums or self.captured != capturing:
-            return
-        with torch.inference_mode(False), torch.no_grad(), contextlib.suppress(StaleError):
-            if not capturing:
-                self.check(self.leaves)
-            self.kept = self.copies()
+        """Let the logits be read whatever happens to the operands from now on.
+
+        The copies are checked when they are first read, so that this need not wait for a GPU.
+        """
+        if self.kept is None and self.checksums and self.captured == is_capturing(self.device):
+            with torch.inference_mode(False), torch.no_grad(), contextlib.suppress(StaleError):
+                _check_memory(self.leaves)
+                self.kept = self.copies()
 
     def copies(self) -> list[Tensor]:
         return [

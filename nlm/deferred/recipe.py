@@ -20,6 +20,7 @@ class Recipe(NamedTuple):
     scale: float = 1.0
     softcap: float | None = None
     log_scale: float | None = None
+    exponentiated: bool = False  # after the log-softmax, which makes it a softmax
 
     def _then(self, **changes: Any) -> "Recipe":
         return self._replace(arithmetic=self.arithmetic + 1, **changes)
@@ -30,7 +31,7 @@ class Recipe(NamedTuple):
         return self._replace(classes=self.classes[classes.start : classes.stop])
 
     def scaled(self, number: Any, divide: bool = False) -> "Recipe | None":
-        if type(number) not in (int, float) or not 0 < abs(number) < math.inf:
+        if self.exponentiated or type(number) not in (int, float) or not 0 < abs(number) < math.inf:
             return None
         factor = 1 / number if divide else number
         if self.log_scale is not None:
@@ -47,8 +48,8 @@ class Recipe(NamedTuple):
             return None
         return self._then(bias=bias, bias_scale=self.scale)
 
-    def normalised(self) -> "Recipe | None":
-        return self._then(log_scale=1.0) if self.log_scale is None else None
+    def normalised(self, log: bool) -> "Recipe | None":
+        return self._then(log_scale=1.0, exponentiated=not log) if self.log_scale is None else None
 
     def has_softmax_of(self, other: "Recipe") -> bool:
         same = (self.classes, self.scale, self.softcap) == (
@@ -57,6 +58,10 @@ class Recipe(NamedTuple):
             other.softcap,
         )
         return same and self.bias is other.bias
+
+    def has_values_of(self, other: "Recipe") -> bool:
+        same = (self.log_scale, self.exponentiated) == (other.log_scale, other.exponentiated)
+        return same and self.has_softmax_of(other)
 
     def options(self) -> dict[str, Any]:
         return {"temperature": (self.softcap or 1.0) / self.scale, "softcap": self.softcap}

@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 
 from nlm.common.gemm import acc_dtype
+from nlm.common.pytree import tree_leaves
 from nlm.deferred.expression import Real, evaluate
 from nlm.deferred.gradients import Found, Reduced, Reduction, in_autocast
+from nlm.deferred.steps import may_hold
 from nlm.deferred.storage import Frame, Rows, Wrapper, rows_of
 from nlm.functional.checks import PLAIN
 from nlm.functional.wiring import wants_gradient
 
 # The place of each one's `dim`, among the arguments after the tensor.
 SMOOTH = dict.fromkeys(("sum", "nansum", "mean", "var", "std", "logsumexp", "prod"), 0)
-SMOOTH |= {"norm": 1, "linalg_vector_norm": 1}
+SMOOTH |= {"special_logsumexp": 0, "norm": 1, "linalg_vector_norm": 1}
 SELECTING = dict.fromkeys(("max", "min", "amax", "amin", "argmax", "argmin", "median", "gather"), 0)
 SELECTING |= {"any": 0, "all": 0, "count_nonzero": 0, "topk": 1, "kthvalue": 1}
 CLASS_LOSSES = {"cross_entropy", "nll_loss"}
@@ -48,7 +50,7 @@ def plan(name: str, function: Callable, rows: Rows, args: tuple, kwargs: dict) -
         return _loss(name, function, z, rows, others, kwargs)
     if name == "gather":
         return _gather(z, rows, others, kwargs)
-    if any(isinstance(each, Tensor) for each in (*others, *kwargs.values())):
+    if any(isinstance(each, Tensor) for each in tree_leaves((others, kwargs))):
         return None
     place, keyword = (SMOOTH | SELECTING)[name], "axis" if "axis" in kwargs else "dim"
     dim = (
@@ -114,27 +116,19 @@ def _along_classes(
     )  # fmt: skip
 
 
-def ids_of(z: Tensor, rows: Rows, others: list, kwargs: dict) -> Tensor | None:
-    """Those of a `gather` along the classes, as a matrix."""
+def _gather(z: Wrapper, rows: Rows, others: list, kwargs: dict) -> Plan | None:
     given = dict(zip(("dim", "index"), others, strict=False)) | kwargs
-    index = given.get("index")
-    if len(others) + len(kwargs) != 2 or axes_of([given.get("dim")], z.dim()) != [rows.axis]:
+    if len(others) + len(kwargs) != 2 or given.keys() != {"dim", "index"}:
         return None
-    if type(index) not in PLAIN or (index.dtype, index.device, index.dim()) != (
-        torch.int64,
-        z.device,
-        z.dim(),
-    ):  # type: ignore[union-attr]
+    index = given["index"]
+    if axes_of([given["dim"]], z.dim()) != [rows.axis] or type(index) not in PLAIN:
         return None
-    ids = index.movedim(rows.axis, -1)  # type: ignore[union-attr]
+    if (index.dtype, index.device, index.dim()) != (torch.int64, z.device, z.dim()):
+        return None
+    ids = index.movedim(rows.axis, -1)
     if ids.shape[:-1] != rows.layout.size or not ids.numel():
         return None
-    return ids.reshape(-1, ids.shape[-1]).clone()
-
-
-def _gather(z: Wrapper, rows: Rows, others: list, kwargs: dict) -> Plan | None:
-    if (ids := ids_of(z, rows, others, kwargs)) is None:
-        return None
+    ids = ids.reshape(-1, ids.shape[-1]).clone()  # the caller may reuse them before backward
     reduction = Reduction(
         lambda strip, own: [strip.gather(1, own)], [rows.node(), Real(ids)],
         Frame.of(z.shape, rows.axis), linear=True, compares=True,
@@ -165,7 +159,7 @@ def _loss(
     if (own := rows_of(target)) is not None and own.axis == rows.axis and not has_ids:
         tensors.append(target)  # type: ignore[arg-type]
         inputs.append(own.node())
-    elif type(target) not in PLAIN or wants_gradient(target):
+    elif type(target) not in PLAIN or not (has_ids or may_hold(target)):
         return None
     elif has_ids:
         inputs.append(Real(target := target.reshape(-1, 1).clone()))

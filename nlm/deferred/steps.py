@@ -19,6 +19,7 @@ from nlm.functional.wiring import wants_gradient
 # Each has its `dim` at this place.
 SOFTMAXES = {"_softmax": 1, "_log_softmax": 1}
 SOFTMAXES |= {"_softmax_backward_data": 2, "_log_softmax_backward_data": 2}
+CONTIGUOUS = {*SOFTMAXES, "masked_fill"}  # their result is, whatever their operands are
 # These are pointwise, though some releases of PyTorch do not tag them so.
 UNTAGGED = {"_to_copy", "clone", "masked_fill", "where", "rsub", "softplus", "softplus_backward"}
 UNTAGGED |= {"hardtanh", "hardtanh_backward", "gelu", "gelu_backward", "leaky_relu", "silu"}
@@ -53,7 +54,7 @@ def _frame(name: str, z: Tensor, axis: int, operands: list[Tensor], kwargs: dict
         operands = [z]
     first = next((each for each in operands if each.shape == size and all(each.stride())), z)
     order = kwargs.get("memory_format") or torch.preserve_format
-    if first.shape != size or (name in SOFTMAXES and not is_gradient(z)):
+    if first.shape != size or (name in CONTIGUOUS and not is_gradient(z)):
         layout = Layout.contiguous(size)
     else:
         layout = Layout.of(torch.empty_like(Layout.of(first).meta(z.dtype), memory_format=order))
@@ -79,7 +80,7 @@ def row_op(name: str, op: Any, args: tuple, kwargs: dict) -> RowOp | None:
     )
     usual &= all(each.device == z.device and each.layout == torch.strided for each in operands)
     usual &= (kwargs.get("device") or z.device) == z.device and not kwargs.get("pin_memory")
-    frame = _frame(plain, z, rows.axis, operands, kwargs) if usual else None
+    frame = _frame(name, z, rows.axis, operands, kwargs) if usual else None
     if frame is None or 0 in frame.size or (in_place and frame.size != z.shape):
         return None
     # A number in a tensor may be changed later, as a learned temperature is.
@@ -114,13 +115,9 @@ def apply(name: str, op: Any, args: tuple, kwargs: dict) -> Tensor | None:
     if (found := row_op(name, op, args, kwargs)) is None:
         return None
     z = next(each for each in found.operands if rows_of(each))
-    for each in found.operands:  # its deferred gradient would end up in a real tensor's graph
-        if (
-            not isinstance(each, Wrapper)
-            and wants_gradient(each)
-            and each.shape == found.frame.size
-        ):
-            return None
+    real = (each for each in found.operands if not isinstance(each, Wrapper))
+    if not all(may_hold(each) for each in real if each.shape == found.frame.size):
+        return None
     in_place = torch_private.writes(op)
     if in_place and not rows_of(z).are_all():  # type: ignore[union-attr]
         return None
@@ -133,13 +130,27 @@ def apply(name: str, op: Any, args: tuple, kwargs: dict) -> Tensor | None:
         if z is args[0] or name == "add":
             recipe = _recipe(name.removesuffix("_"), z, source, others, kwargs, found.dtype)
             node.made_by(source, recipe if found.frame.size == z.shape else None)
-    if node.logits is None:  # PyTorch's result would outlast the weight, so this must
-        for call in node.calls:
-            call.keep()
+    _outlast_the_weight(node)
     if in_place:
         z.held.content, z.held.values = node, None  # type: ignore[attr-defined]
         return z
     return _result(z, node, found.frame.layout())  # type: ignore[arg-type]
+
+
+def may_hold(matrix: Tensor) -> bool:
+    """Whether an expression may take a real tensor that is as large as itself.
+
+    Its gradient would be N x V, and checkpointing could not free it.
+    """
+    return not (wants_gradient(matrix) or torch_private.has_saved_tensor_hooks())
+
+
+def _outlast_the_weight(node: Expression) -> None:
+    """Only the logits, and the steps by which a plain loss follows from them, need not."""
+    known = node.logits
+    if known is None or known.recipe.exponentiated or len(known.recipe.classes) < known.call.V:
+        for call in node.calls:
+            call.keep()
 
 
 def is_bias(value: Any, z: Tensor, dtype: torch.dtype) -> bool:
@@ -168,7 +179,7 @@ def _recipe(
         return recipe.biased(others[0].detach().flatten().clone())
     if name == "tanh":
         return recipe.capped()
-    return recipe.normalised() if name == "_log_softmax" else None
+    return recipe.normalised("log" in name) if name in ("_softmax", "_log_softmax") else None
 
 
 def _select(z: Any, op: Any, others: list) -> Tensor | None:
@@ -185,6 +196,7 @@ def _select(z: Any, op: Any, others: list) -> Tensor | None:
     if not index.numel():
         return torch.empty(*index.shape, len(rows.classes), dtype=z.dtype, device=z.device)
     node = rows.content.take(index.flatten().contiguous()).cut(rows.classes)
+    _outlast_the_weight(node)
     return _result(z, node, Layout.contiguous((*index.shape, node.width)))
 
 

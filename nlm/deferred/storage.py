@@ -88,10 +88,8 @@ class Rows(NamedTuple):
 
 
 def _split(z: Any, kind: type) -> Rows | None:
-    content = z.held.content if isinstance(z, Wrapper) else None
-    if not isinstance(content, kind):
-        return None
-    found = Layout.of(z).split_rows(content.width)  # type: ignore[attr-defined]
+    content: Any = z.held.content if isinstance(z, Wrapper) else None
+    found = Layout.of(z).split_rows(content.width) if isinstance(content, kind) else None
     return found and Rows(content, *found)
 
 

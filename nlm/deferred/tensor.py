@@ -171,7 +171,9 @@ def _dispatch(name: str, op: Any, args: tuple, kwargs: dict) -> Any:
 
     def real(each: Wrapper) -> Tensor:
         why = _why(name, "their gradient" if is_gradient(each) else "them")
-        return values_of(each, why, writes or any(each is other for other in written))
+        is_written = writes or any(each is other for other in written)
+        column = None if is_written else fused.column(each)
+        return values_of(each, why, is_written) if column is None else column
 
     args, kwargs = tree_map_only(Wrapper, real, (args, kwargs))
     return op(*args, **kwargs)

@@ -22,8 +22,8 @@ class Note(NamedTuple):
 
     results: list[Tensor]  # on the private graph
     upstream: list[Tensor]
-    # A row-wise term's GEMMs can take this one along for nothing. That also lets `gather` and
-    # `logsumexp` cancel before they are rounded.
+    # Whether a row-wise term, if there is one, takes this one along in its own GEMMs. That saves
+    # two or three, and lets `gather` and `logsumexp` cancel before they are rounded.
     joins: bool
     settled: Gradients | None = None  # in place of the results, once that backward has run
 
@@ -61,10 +61,13 @@ class Gradient(NamedTuple):
 
 
 def merged(terms: Sequence[Term], notes: bool) -> list[Term]:
-    """Those on the same rows become one, except that `notes` keeps those apart that have one."""
+    """Those on the same rows become one. With `notes`, those for the fused ops stay apart."""
     found: dict[object, Term] = {}
+    row_wise = any(term.note is None for term in terms)
     for place, term in enumerate(terms):
-        key = (place,) if notes and term.note else key_of(term.places)
+        if not notes or (row_wise and term.note and term.note.joins):
+            term = term._replace(note=None)
+        key = (place,) if term.note else key_of(term.places)
         if (old := found.get(key)) is not None:
             values = Map(torch.add, [old.values, term.values], old.values.width, old.values.dtype)
             term = Term(term.call, term.places, values)
@@ -100,9 +103,9 @@ def column_sums(terms: Sequence[Term], width: int, dtype: torch.dtype) -> Tensor
 
 
 def add_up(parts: Sequence[Gradients]) -> Gradients:
-    """Each part's tensors are its own, and so may hold the sum."""
+    """The last part's tensors take the sums."""
     given = ([each for each in same if each is not None] for same in zip(*parts, strict=True))
-    return [functools.reduce(Tensor.add_, same) if same else None for same in given]
+    return [functools.reduce(Tensor.add_, same[::-1]) if same else None for same in given]
 
 
 def settle(call: HeadCall, notes: Sequence[Note], *others: Tensor) -> Gradients:
@@ -132,7 +135,8 @@ class _Products:
         self.dx = None if weight is None else weight.new_zeros(call.N, call.D, dtype=wide)
         self.dw: Tensor | None = None
         self.dw_dtype = wide if rows > call.block_rows else call.dtype
-        self.db = self.block.new_zeros(call.V, dtype=wide)
+        trains_bias = any(bias.requires_grad for bias in call.leaves[2:])
+        self.db = self.block.new_zeros(call.V, dtype=wide) if trains_bias else None
 
     def add(self, rows: slice | Tensor, strip: Tensor) -> None:
         if self.height + len(strip) > len(self.block):
@@ -168,19 +172,12 @@ def head_gradients(
     call: HeadCall, terms: Sequence[Term], x: Tensor | None, weight: Tensor | None
 ) -> Gradients:
     """x is given if dW is wanted, and the weight if dX is."""
-    row_wise = any(term.note is None or term.call is not call for term in terms)
-    notes, others, parts = [], [], []
-    for term in terms:
-        if term.note is None or term.call is not call or (row_wise and term.note.joins):
-            others.append(term)
-        else:
-            notes.append(term.note)
+    terms = merged([t if t.call is call else t._replace(note=None) for t in terms], notes=True)
+    notes, parts = [term.note for term in terms if term.note], []
     if notes:
         parts.append(settle(call, notes))
-    if others := merged(others, notes=False):
+    if others := [term for term in terms if term.note is None]:
         products = _Products(call, x, weight, sum(term.values.num_rows for term in others))
-        if not any(bias.requires_grad for bias in call.leaves[2:]):
-            products.db = None  # type: ignore[assignment]
         visit_rows(others, products.add)
         products.multiply()
         found = (products.dx, products.dw, products.db)[: len(call.leaves)]

@@ -116,16 +116,19 @@ def shared_cast(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     """
     if parameter.dtype == dtype:
         return parameter
-    cached = parameter.dim() == 2 and parameter.requires_grad and parameter.is_leaf
-    if not cached or traced() or autocast_dtype(parameter) != dtype or parameter.is_inference():
+    if traced() or autocast_dtype(parameter) != dtype or parameter.is_inference():
+        return parameter.to(dtype)
+    if not (parameter.requires_grad and parameter.is_leaf and parameter.dim() == 2):
         return parameter.to(dtype)
     saved: list[Tensor] = []
     hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: parameter)
     with torch.inference_mode(False), torch.enable_grad(), hooks:
         torch.mm(parameter.new_empty(0, len(parameter), dtype=dtype, requires_grad=True), parameter)
-    [cast] = (each for each in saved if each.shape == parameter.shape)
+    cast = max(saved, key=Tensor.numel)
     saved.clear()  # the product's node holds the hook, and so the list
-    return cast
+    return (
+        cast if cast.requires_grad and cast.numel() else parameter.to(dtype)
+    )  # or it was cached under no_grad
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -188,7 +188,7 @@ def test_a_weight_that_changed_within_the_graph_is_asserted_on(head, x):
     def step():
         logits = head(x)
         head.weight.detach().mul_(factor)
-        return logits.softmax(-1)
+        return logits.softmax(-1).amax(-1)
 
     graph, _ = capture(step)
     graph.replay()

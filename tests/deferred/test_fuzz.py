@@ -4,13 +4,12 @@ import collections
 import os
 
 import pytest
-import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointError
 
 import nlm
-from nlm.deferred import fused, gradients
+from nlm.deferred import gradients, terms
 from tests.deferred.programs import DEFERRED, B, Program, T, V, ids_for
 from tests.deferred.watch import no_logits
 
@@ -47,12 +46,10 @@ def outcome(seed):
     return "same"
 
 
-@pytest.mark.parametrize("small", [0, fused.SMALL], ids=["large", "small"])
-def test_random_programs(monkeypatch, small):
-    counts, settle = collections.Counter(), gradients.settle
-    monkeypatch.setattr(fused, "SMALL", small)
-    monkeypatch.setattr(gradients, "settle", lambda *a: counts.update(["fused"]) or settle(*a))
-    for seed in range(bool(small) * COUNT, (1 + bool(small)) * COUNT):
+def test_random_programs(monkeypatch):
+    counts, settle = collections.Counter(), terms.settle
+    monkeypatch.setattr(terms, "settle", lambda *a: counts.update(["fused"]) or settle(*a))
+    for seed in range(COUNT):
         try:
             counts[outcome(seed)] += 1
         except Exception as error:
@@ -74,7 +71,7 @@ def test_each_step_is_fused_forward_and_backward(name):
 
 
 def test_the_fuzz_finds_a_gradient_that_goes_astray(monkeypatch):
-    monkeypatch.setattr(gradients, "follows_values", lambda z, rows: torch.is_tensor(z))
+    monkeypatch.setattr(gradients, "follows_values", lambda edge, logits: True)
     with pytest.raises(AssertionError):
         for seed in range(2000):
             outcome(seed)

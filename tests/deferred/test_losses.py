@@ -6,7 +6,6 @@ import io
 import logging
 import warnings
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nlm
 from nlm.bench.timer import peak_bytes
-from tests.deferred.watch import counting_passes, no_logits, warns_once
+from tests.deferred.watch import counting_passes, no_logits, not_built, warns_once
 
 pytestmark = pytest.mark.filterwarnings("error::nlm.LogitsBuiltWarning")
 B, T, D, V = 3, 6, 16, 50
@@ -50,13 +49,20 @@ LOSSES = {
     "masked": lambda z, y: F.cross_entropy(z[y > 9], y[y > 9], y.new_ones(V).to(z.dtype).cumsum(0)),
     "chunks": in_chunks,
     "gather": lambda z, y: -picked(z.log_softmax(-1), y).mean(),
-    "gather - logsumexp": lambda z, y: (z.logsumexp(-1) - picked(z, y)).mean(),
+    "probability": lambda z, y: picked(z.softmax(-1), y).mean(),
+    "take_along_dim": lambda z, y: z.log_softmax(-1).take_along_dim(y[..., None] % V, 2).mean(),
+    "rows and ids": lambda z, y: z.view(-1, V).log_softmax(-1)[range(B * T), y.view(-1) % V].mean(),
+    "padded": lambda z, y: F.cross_entropy(9 * torch.tanh(z[..., :-3].float() / 9).mT, y % (V - 3)),
+    "logsumexp": lambda z, y: z.logsumexp(-1).square().mean(),
     "capped": lambda z, y: flat(torch.tanh(z.div_(3)) * 3, y),
     "biased": lambda z, y: flat(z * 0.5 + torch.linspace(-2, 2, V, device=z.device), y),
-    "z-loss": lambda z, y: flat(z, y) + 0.1 * z.logsumexp(-1).square().mean(),
     "smoothed": smoothed,
     "checkpointed": lambda z, y: checkpoint(lambda z: flat(z, y).exp(), z, use_reentrant=False),
 }
+
+
+def z_loss(z, y):
+    return flat(z, y) + 0.1 * z.logsumexp(-1).square().mean()
 
 
 def operands(device="cpu", **options):
@@ -99,63 +105,84 @@ def test_16_bits_have_pytorchs_dtypes_and_no_more_error(name, autocast):
 def test_gather_minus_logsumexp_of_confident_rows_in_bfloat16():
     head, _, y = operands(bias=False)
     head, y = head.bfloat16(), y.clamp(min=0)
-    x, loss = (60 * head.weight[y]).detach().requires_grad_(), LOSSES["gather - logsumexp"]
+    x = (60 * head.weight[y]).detach().requires_grad_()
+
+    def loss(z, y):
+        return (z.logsumexp(-1) - picked(z, y)).mean()
+
     [found, _] = step(lambda z, y: loss(z.float(), y), head, x, y)[1]
     [wanted, _] = step(loss, head.double(), x.double(), y, nn.Linear.forward)[1]
     assert (found - wanted).norm() < 0.02 * wanted.norm()
 
 
-@pytest.mark.parametrize("z_loss", [0.0, 0.1])
-@pytest.mark.parametrize("small", [0, 2**18])
-def test_a_loss_its_z_loss_and_its_accuracy_share_one_pass(monkeypatch, z_loss, small):
-    def loss(z, y):
-        total = flat(z, y) + (z_loss and z_loss * z.logsumexp(-1).square().mean())
-        return total + (z.argmax(-1) * y).sum()
-
-    monkeypatch.setattr(fused, "SMALL", small)
-    given = operands()
-    first = step(loss, *given)  # from which a large head learns what is read
-    with counting_passes() as rows:
-        second = step(loss, *given)
-    assert sum(rows) == B * T
-    assert_close((first, second), (step(loss, *given, nn.Linear.forward),) * 2)
-
-
-@pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="a large loss takes its route from the step before"
-)
-def test_the_first_step_has_the_bits_of_the_second():
-    given = operands()
-    assert_close(step(LOSSES["z-loss"], *given), step(LOSSES["z-loss"], *given), rtol=0, atol=0)
-
-
-def test_accuracy_after_the_optimisers_step_is_that_of_the_loss():
+def test_a_z_loss_takes_its_values_from_the_losss_pass():
     head, x, y = operands()
-    step(lambda z, y: flat(z, y) + z.argmax(-1).sum(), head, x, y)
-    z, wanted = head.eval()(x), nn.Linear.forward(head, x).argmax(-1)
-    flat(z, y.clamp(min=0)).backward()
-    head.weight.data.neg_()
-    assert torch.equal(z.argmax(-1), wanted)
-    for use in (torch.sum, lambda z: flat(z, y)):
-        with pytest.raises(RuntimeError, match="weights have changed"):
-            use(z)
+    y = y.clamp(min=0)
+    with counting_passes() as rows, not_built():
+        found = step(z_loss, head, x, y)
+    assert rows == [B * T]
+    assert_close(found, step(z_loss, head, x, y, nn.Linear.forward))
 
 
-def test_a_changed_input_is_refused_or_was_copied():
-    head, x, _ = operands()
-    with torch.no_grad():
-        wanted, quiet = nn.Linear.forward(head, x), head(x)
-    trained = head.eval()(x)
-    x.detach().zero_()
-    assert torch.equal(quiet, wanted)
-    with pytest.raises(RuntimeError, match="input has changed"):
-        trained.sum()
+def test_only_the_rows_that_a_loss_ignored_cost_a_second_pass():
+    with counting_passes() as rows:
+        step(z_loss, *operands())
+    assert rows == [B * T - 2, 2]
+
+
+@pytest.mark.parametrize("loss", [z_loss, lambda z, y: flat(z, y) + z.argmax(-1).sum(), flat])
+def test_the_first_step_has_the_bits_of_the_second(loss):
+    given = operands()
+    first = step(loss, *given)
+    step(lambda z, y: z_loss(z, y) + z.argmax(-1).sum(), *given)
+    assert_close(first, step(loss, *given), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("entry", [torch.inf, torch.nan])
+@pytest.mark.parametrize("after_loss", [False, True])
+def test_rows_that_are_not_finite_have_pytorchs_logsumexp_and_argmax(route, entry, after_loss):
+    head, x, y = operands(route.device)
+    head.bias.data[[7, 30]] = entry
+    results = []
+    for z in (head(x), nn.Linear.forward(head, x)):
+        if after_loss:
+            flat(z, y)
+        results.append((z.logsumexp(-1), z.argmax(-1)))
+    assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["wide bias", "finite mask"])
+def test_a_float32_bias_on_a_16_bit_head_is_not_rounded(route, name):
+    head, x, y = operands(route.device, bias=False)
+    dtype = torch.bfloat16 if name == "wide bias" else torch.float16
+    head, x, y = head.to(dtype), x.to(dtype), y.clamp(min=0)
+    bias = torch.randn(V, device=x.device) - 100
+    if name == "finite mask":
+        bias = torch.zeros_like(bias).index_fill(0, y[0, 0], -1e9)
+    wanted = flat(F.linear(x.double(), head.weight.double()) + bias, y, reduction="none")
+    with no_logits():
+        losses = flat(head(x).float() + bias, y, reduction="none")
+        scores = -picked((head(x).float() + bias).log_softmax(-1), y).flatten()
+    assert_close((losses, scores), (wanted.float(),) * 2, rtol=1e-6, atol=4 * 2**-24 * 110)
+
+
+def test_narrow_class_weights_beside_a_penalty_under_autocast():
+    head, x, y = operands()
+    weight = torch.rand(V).bfloat16()
+
+    @torch.autocast("cpu", torch.bfloat16)
+    def loss(forward):
+        z = forward(head, x)
+        return flat(z, y, weight=weight) + 0.01 * z.pow(2).mean()
+
+    results = [loss(forward) for forward in (type(head).forward, nn.Linear.forward)]
+    assert_close(*((r, torch.autograd.grad(r, x)) for r in results), rtol=0.02, atol=1e-3)
 
 
 def test_building_warns_once_in_training_or_raises():
     head, x, _ = operands()
-    with warns_once("applies topk") as caught:
-        assert head(x).topk(2)[0].shape == head(x).topk(2)[0].shape == (B, T, 2)
+    with warns_once("applies sort") as caught:
+        assert head(x).sort()[0].shape == (2 * head(x).exp()).sort()[0].shape == (B, T, V)
     assert caught[0].filename == __file__
     with torch.no_grad():
         head(x).std()
@@ -163,15 +190,15 @@ def test_building_warns_once_in_training_or_raises():
         with pytest.raises(nlm.LogitsBuiltWarning, match="applies max"):
             head(x).max()
     with pytest.raises(RuntimeError, match="applies softmax"):
-        operands(strict=True)[0](x).softmax(-1)
+        operands(strict=True)[0](x).softmax(0)
 
 
 def test_a_slice_builds_only_its_rows_and_decoding_is_not_deferred():
-    head, x, _ = operands()
-    with torch.no_grad(), mock.patch("nlm.deferred.call.linear", wraps=F.linear) as linear:
-        last = head(x)[:, -1].softmax(-1)
-        assert [call.args[0].shape for call in linear.call_args_list] == [(B, D)]
-        assert type(decoded := head(x[:, -1])) is torch.Tensor
+    head, x = nlm.DeferredLinear(D, V, memory_budget=2**16), torch.randn(B, 1000, D)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        last = head(x)[:, -1].softmax(-1) + 0
+    assert counter.get_total_flops() == 2 * 32 * D * V  # the least that a GEMM is padded to
+    assert type(decoded := head(x[:, -1])) is torch.Tensor
     assert_close(last, decoded.softmax(-1))
 
 
@@ -196,7 +223,7 @@ def test_a_loss_that_is_kept_holds_no_operand_and_needs_no_collection():
     gc.disable()
     try:
         z = head(x)
-        call, loss = weakref.ref(z.held.content.call), LOSSES["z-loss"](z, y)
+        call, loss = weakref.ref(z.held.content.calls[0]), z_loss(z, y)
         loss.backward()
         del z
         assert call() is None and loss.grad_fn is not None
