@@ -15,8 +15,8 @@ from nlm.deferred.operands import StaleError, version_of
 from nlm.deferred.recipe import Recipe
 from nlm.functional.wiring import op_scope
 
-CPU_STRIP = 2**18  # entries that an op takes at a time, which stay in a core's cache
-STRIPS = 4  # in a block, at the least
+CPU_STRIP = 2**18  # entries that an op takes at a time, at most, which stay in a core's cache
+LEAST_CPU_STRIP, LEAST_GPU_STRIP = 2**15, 2**22  # that repay an op's overhead
 
 
 class Expression:
@@ -132,6 +132,13 @@ def _reader(rows: Index, device: torch.device) -> Callable[[slice], slice | Tens
     return functools.partial(part_of, rows, device=device)
 
 
+def _strip_rows(count: int, block_rows: int, width: int, device: torch.device) -> int:
+    """A small part of a block and of the whole, as an expression has many temporaries."""
+    on_cpu = device.type == "cpu"
+    rows = max(count // 8, (LEAST_CPU_STRIP if on_cpu else LEAST_GPU_STRIP) // width)
+    return max(min(rows, block_rows // 4, CPU_STRIP // width if on_cpu else rows), 1)
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For work that is no part of the user's graph. Autograd can be turned on within it, even
@@ -161,7 +168,7 @@ def sweep(
     last_use |= dict.fromkeys(results, len(steps))
     calls = [step.node.calls[0] for step in steps if isinstance(step.node, Product)] or [call]
     height, width = min(each.block_rows for each in calls), max(step.node.width for step in steps)
-    strip = min(height // STRIPS, height if device.type == "cuda" else max(CPU_STRIP // width, 1))
+    strip = _strip_rows(count, height, width, device)
 
     readers, sources = {}, {}
     for place, (node, rows, _) in enumerate(steps):

@@ -261,7 +261,7 @@ def column(z: Wrapper) -> Tensor | None:
         return None
     ids = given.zeros() + rows.classes.start
     values = privately(z, given, lambda own: _entries(own, ids, by_gemm=False), False)
-    return None if values is None else values.view(z.shape).to(z.dtype, copy=True)
+    return None if values is None else values.view(z.shape).to(z.dtype).clone()
 
 
 def attempt(name: str, plan: Plan, rows: Rows, args: tuple, kwargs: dict) -> Tensor | None:

@@ -1,5 +1,6 @@
 """The geometry of a tensor without memory, and ways to number some rows of a matrix."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ class Layout(NamedTuple):
         reach = sum(step * max(n - 1, 0) for n, step in zip(self.size, self.stride, strict=True))
         return self.view_of(torch.empty(self.offset + reach + 1, dtype=dtype, device="meta"))
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (every op asks, and a layout is a few numbers)
     def split_rows(self, width: int) -> "tuple[int, Layout, range] | None":
         """The classes' axis, the layout of the rows, and the classes. None if it mixes rows.
 

@@ -48,15 +48,16 @@ class RowOp(NamedTuple):
 
 def _frame(name: str, z: Tensor, axis: int, operands: list[Tensor], kwargs: dict) -> Frame | None:
     """PyTorch orders a result's axes as its first operand's. None if that would part a row."""
-    size = torch.broadcast_shapes(*(each.shape for each in operands))
+    shapes = {each.shape for each in operands}
+    size = torch.broadcast_shapes(*shapes) if len(shapes) > 1 else z.shape
     axis += len(size) - z.dim()
-    if is_gradient(z):  # whose strides nobody relies on, unless they were asked for
-        operands = [z]
-    first = next((each for each in operands if each.shape == size and all(each.stride())), z)
-    order = kwargs.get("memory_format") or torch.preserve_format
-    if first.shape != size or (name in CONTIGUOUS and not is_gradient(z)):
+    # Nobody relies on a gradient's strides, unless they were asked for.
+    leaders = [] if is_gradient(z) else operands
+    first = next((each for each in leaders if each.shape == size and all(each.stride())), z)
+    if first.shape != size or first.is_contiguous() or (name in CONTIGUOUS and leaders):
         layout = Layout.contiguous(size)
     else:
+        order = kwargs.get("memory_format") or torch.preserve_format
         layout = Layout.of(torch.empty_like(Layout.of(first).meta(z.dtype), memory_format=order))
     return Frame.of(size, axis, layout.stride) if layout.stride[axis] == 1 else None
 

@@ -28,6 +28,10 @@ def ids_for(z, axis=-1, ignored=False):
     return ids.masked_fill(torch.rand(ids.shape) < 0.3 * ignored, -100)
 
 
+def built(z):
+    return torch.stack([z.detach()])[0]
+
+
 def quietly(function):
     return lambda z, p: torch.no_grad()(function)(z, p)
 
@@ -50,11 +54,27 @@ def unseen(write):
     """By autograd. It would spoil the real gradient of an op that has saved the tensor."""
 
     def statement(z, p):
-        if not {"logsumexp", "checkpoint", "tanh_", "log_softmax"} & dict(p.trace).keys():
+        saving = {*RESULTS, *ROW_WISE, *OF_TWO, "cap", "tanh_", "log_softmax"}
+        if not saving & dict(p.trace).keys():
             write(z)
         return z
 
     return statement
+
+
+def node_hooked(z, p):
+    """The scaling's gradient passes straight through it."""
+    z = z * 2
+    if z.grad_fn is not None:
+        z.grad_fn.register_hook(lambda inputs, outputs: (outputs[0], None))
+    return z
+
+
+def changed_operand(z, p):
+    shift = torch.randn(z.shape[-1], dtype=z.dtype)
+    z = z - shift
+    shift.zero_()
+    return z
 
 
 def overwritten(z, p):
@@ -92,6 +112,29 @@ DEFERRED = {
     "bias_": lambda z, p: z.add_(torch.randn(V)),
     "trained bias": lambda z, p: p.bias + z,
     "log_softmax": lambda z, p: z.log_softmax(-1),
+    "some classes": lambda z, p: z[..., 1:],
+}
+ROW_WISE = {
+    "softmax": lambda z, p: z.softmax(-1),
+    "square": lambda z, p: z * z / 4,
+    "sigmoid cap": lambda z, p: 5 * torch.sigmoid((z + 1) / 2),
+    "clamp": lambda z, p: z.clamp(-0.7, 0.9),
+    "clamp_": lambda z, p: z.clone().clamp_(max=0.9),
+    "maximum": lambda z, p: torch.maximum(z, -z / 2),
+    "where": lambda z, p: torch.where(z > 0.1, z, 0.3 * z),
+    "masked_fill": lambda z, p: z.masked_fill(torch.rand(z.shape[-1]) < 0.3, -4.0),
+    "temperature": lambda z, p: z / (1 + p.bias[0].abs()),
+    "class scales": lambda z, p: z * p.bias[: z.shape[-1]],
+    "trained bias_": lambda z, p: z.clone().add_(p.bias[: z.shape[-1]]),
+    "row scales": lambda z, p: z * torch.rand(*z.shape[:-1], 1, dtype=z.dtype),
+    "normalised": lambda z, p: z - z.logsumexp(-1, keepdim=True),
+    "centred": lambda z, p: z - z.mean(-1, keepdim=True),
+    "changed operand": changed_operand,
+}
+OF_TWO = {
+    "sum of two": lambda z, p: z + p.random.choice(p.tensors),
+    "second head": lambda z, p: z * p.teacher(p.x.flip(0)),
+    "noise": lambda z, p: torch.randn(z.shape, dtype=z.dtype) - z,
 }
 OTHERS = {
     "hook": hooked,
@@ -102,13 +145,11 @@ OTHERS = {
     "through data": unseen(lambda z: z.data.mul_(2)),
     "through numpy": unseen(lambda z: z.detach().numpy().__imul__(2)),
     "setitem": overwritten,
-    "trained bias_": lambda z, p: z.add_(p.bias),
+    "node hook": node_hooked,
+    "column": lambda z, p: z[..., 2],
     "unsqueeze_": lambda z, p: z.unsqueeze_(0),
     "expand": lambda z, p: z.expand(2, *z.shape),
-    "some classes": lambda z, p: z[..., 1:],
     "all entries": lambda z, p: z.reshape(2, -1),
-    "square": lambda z, p: z * z / 4,
-    "softmax": lambda z, p: z.softmax(-1),
     "log_softmax of rows": lambda z, p: z.log_softmax(0),
     "cat": lambda z, p: torch.cat([z, z]),
     "deepcopy": lambda z, p: copy.deepcopy(z.detach()),
@@ -120,10 +161,10 @@ OTHERS = {
 def cross_entropy(z, p, function=F.cross_entropy):
     options = {"reduction": p.random.choice(["mean", "sum", "none"])}
     if p.random.random() < 0.25:
-        options["weight"] = torch.rand(V, dtype=z.dtype)
+        options["weight"] = torch.rand(z.shape[-1], dtype=z.dtype)
     if p.random.random() < 0.25 and function is F.cross_entropy:
         options["label_smoothing"] = 0.1
-    z = z.movedim(-1, 1) if z.dim() > 2 and z.shape[-1] == V else z
+    z = z.movedim(-1, 1) if z.dim() > 2 and z.shape[-1] >= V - 2 else z
     return function(z, ids_for(z, min(1, z.dim() - 1), ignored=True), **options)
 
 
@@ -133,14 +174,43 @@ def rank(z, p):
     return (z > z.gather(-1, ids_for(z)[..., None])).sum(-1)
 
 
+def in_a_loop(z, p):
+    read = p.random.choice([cross_entropy, entropy, REDUCTIONS["log-probability"]])
+    steps = z.unbind(-2) if p.random.random() < 0.5 else (z[..., t, :] for t in range(z.shape[-2]))
+    return sum(read(each, p).sum() for each in steps)
+
+
+def entropy(z, p):
+    return -(z.softmax(-1) * z.log_softmax(-1)).sum(-1)
+
+
 def inferred(z, p):
     with torch.inference_mode():
         result = (2 * z[-1:]).logsumexp(-1)
     return result.clone()
 
 
-RESULTS = {
+REDUCTIONS = {
     "cross_entropy": cross_entropy,
+    "log-probability": lambda z, p: z.log_softmax(-1).gather(-1, ids_for(z)[..., None]),
+    "probability": lambda z, p: z.softmax(-1).take_along_dim(ids_for(z)[..., None], -1),
+    "blank": lambda z, p: z.log_softmax(-1)[..., 0] + 0,
+    "two classes": lambda z, p: z[..., [1, -1]],
+    "entropy": entropy,
+    "mean": lambda z, p: z.mean(),
+    "var": lambda z, p: z.var(-1),
+    "max": lambda z, p: z.amax(-1),
+    "loop": in_a_loop,
+    "self-distillation": lambda z, p: F.kl_div(
+        z.log_softmax(-1), (z / 2).softmax(-1), reduction="batchmean"
+    ),
+}
+RESULTS = {
+    **REDUCTIONS,
+    "topk": lambda z, p: z.topk(2).values,
+    "soft targets": lambda z, p: F.cross_entropy(z, torch.rand(z.shape, dtype=z.dtype)),
+    "rows and ids": lambda z, p: z[torch.arange(len(z)), ids_for(z)],
+    "rank of log-probability": lambda z, p: rank(z.log_softmax(-1), p),
     "cross_entropy again": cross_entropy,
     "nll_loss": lambda z, p: cross_entropy(z, p, F.nll_loss),
     "gather": lambda z, p: z.gather(-1, torch.stack([ids_for(z), ids_for(z)], -1)),
@@ -165,6 +235,7 @@ class Program:
         self.head = kind(D, V, bias=seed % 2 == 0, dtype=torch.float64)
         self.head.weight.requires_grad_(seed % 5 > 0)
         self.x = torch.randn(B, T, D, dtype=torch.float64, requires_grad=True)
+        self.teacher = kind(D, V, dtype=torch.float64).requires_grad_(seed % 3 > 0)
         self.bias = torch.randn(V, dtype=torch.float64, requires_grad=True)
 
     def statement(self, table, tensors):
@@ -178,18 +249,19 @@ class Program:
         return [] if result is None else [result]
 
     def run(self):
-        tensors, results = [self.head(self.x)], []
+        self.tensors = tensors = [self.head(self.x)]
+        results, tables = [], [DEFERRED, ROW_WISE, OF_TWO, OTHERS, RESULTS]
         for _ in range(self.random.randint(2, 9)):
-            [table] = self.random.choices([DEFERRED, OTHERS, RESULTS], [6, 1.5, 2.5])
+            [table] = self.random.choices(tables, [5, 2, 0.6, 1.5, 2.5])
             (results if table is RESULTS else tensors).extend(self.statement(table, tensors))
         results += self.statement(RESULTS, tensors)
-        self.found = {"results": [each.detach().clone() for each in results]}
+        self.found = {"results": [built(each) for each in results]}
         terms = [(each * torch.rand(each.shape)).nansum() for each in results if each.requires_grad]
-        self.loss, self.tensors = sum(terms), tensors
+        self.loss = sum(terms)
         return self
 
     def backward(self):
-        leaves = [self.x, self.bias, *self.head.parameters()]
+        leaves = [self.x, self.bias, *self.head.parameters(), *self.teacher.parameters()]
         mode = self.random.choices(["once", "twice", "second order"], [6, 1, 1])[0]
         if torch.is_tensor(self.loss) and mode == "second order":
             [dx] = torch.autograd.grad(self.loss, self.x, create_graph=True, materialize_grads=True)
@@ -199,6 +271,6 @@ class Program:
                 self.loss.backward(retain_graph=kept)
         gradients = [each.grad for each in leaves + self.retained]
         self.found["gradients"] = [
-            0 * self.x.sum() if g is None or not g.any() else g + 0 for g in gradients
+            0 * self.x.sum() if g is None or not g.any() else built(g) for g in gradients
         ]
-        self.found |= {"hooks": self.seen, "tensors": [z.detach() + 0 for z in self.tensors]}
+        self.found |= {"hooks": self.seen, "tensors": [built(z) for z in self.tensors]}

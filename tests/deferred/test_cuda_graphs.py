@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import nlm
 from nlm.deferred.storage import Wrapper
-from tests.deferred.watch import no_logits
+from tests.deferred.watch import no_logits, not_built
 
 pytestmark = [pytest.mark.hardware, pytest.mark.filterwarnings("ignore::nlm.LogitsBuiltWarning")]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -101,6 +101,9 @@ READS = {
     "argmax": lambda z: z.argmax(-1),
     "logsumexp": lambda z: z.logsumexp(-1),
     "gather": lambda z: z.gather(1, torch.arange(N, device=DEVICE)[:, None]),
+    "entropy": lambda z: (z.softmax(-1) * z.log_softmax(-1)).sum(-1),
+    "a column": lambda z: z.log_softmax(-1)[:, 3] + z[:, 4],
+    "top-k": lambda z: (z * z.mean(-1, keepdim=True)).topk(3).values,
     "scaled": lambda z: z.float() / 2,
     "clone": lambda z: z.clone(),
     "in place": lambda z: z.detach().div_(2).clone(),
@@ -142,6 +145,23 @@ def test_a_training_step_stays_fused_after_another_heads_backward(head, x):
             loss = F.cross_entropy(nn.Linear.forward(head, x), target)
             assert_close(results, [loss, torch.autograd.grad(loss, head.weight)])
             assert torch.equal(logits.argmax(-1), wanted.argmax(-1))
+
+
+def test_a_row_wise_training_step_can_be_captured(head, x):
+    target, scale = (
+        torch.arange(N, device=DEVICE),
+        torch.ones((), device=DEVICE, requires_grad=True),
+    )
+
+    def step(forward=nlm.DeferredLinear.forward):
+        z = forward(head, x)
+        loss = F.cross_entropy(z, target) + (z[1:] * scale).softmax(-1).square().sum()
+        return loss, torch.autograd.grad(loss, [head.weight, scale])
+
+    with not_built():
+        graph, results = capture(step)
+    for _ in replays(graph, head, x):
+        assert_close(results, step(nn.Linear.forward))
 
 
 def test_the_logits_can_be_touched_before_the_first_replay(head, x):

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nlm
 from nlm.bench.timer import peak_bytes
-from tests.deferred.watch import counting_passes, no_logits, not_built, warns_once
+from tests.deferred.watch import counting_gemms, counting_passes, no_logits, not_built, warns_once
 
 pytestmark = pytest.mark.filterwarnings("error::nlm.LogitsBuiltWarning")
 B, T, D, V = 3, 6, 16, 50
@@ -195,9 +195,9 @@ def test_building_warns_once_in_training_or_raises():
 
 def test_a_slice_builds_only_its_rows_and_decoding_is_not_deferred():
     head, x = nlm.DeferredLinear(D, V, memory_budget=2**16), torch.randn(B, 1000, D)
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+    with torch.no_grad(), counting_gemms() as rows:
         last = head(x)[:, -1].softmax(-1) + 0
-    assert counter.get_total_flops() == 2 * 32 * D * V  # the least that a GEMM is padded to
+    assert rows == [32]  # the least that a GEMM is padded to
     assert type(decoded := head(x[:, -1])) is torch.Tensor
     assert_close(last, decoded.softmax(-1))
 

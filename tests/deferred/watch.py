@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import nlm
-from nlm.deferred import expression, terms
+from nlm.deferred import call, expression, terms
 from nlm.deferred.call import HeadCall
 from nlm.deferred.gradients import DeferredHead
 from nlm.deferred.storage import Storage
@@ -46,9 +46,17 @@ def counting_passes():
     """Lists how many rows each fused op takes the logits of."""
     rows, run = [], HeadCall.run
 
-    def counted(call, op, logits, ids, *others, **options):
+    def counted(self, op, logits, ids, *others, **options):
         rows.append(int((ids != options["ignore_index"]).view(len(ids), -1).any(1).sum()))
-        return run(call, op, logits, ids, *others, **options)
+        return run(self, op, logits, ids, *others, **options)
 
     with mock.patch.object(HeadCall, "run", counted):
+        yield rows
+
+
+@contextlib.contextmanager
+def counting_gemms():
+    """Lists how many rows each GEMM has that makes logits for a row-wise pass."""
+    rows, linear = [], call._linear
+    with mock.patch.object(call, "_linear", lambda x, *a: rows.append(len(x)) or linear(x, *a)):
         yield rows
