@@ -6,7 +6,7 @@ from typing import Any
 
 from nlm.bench.case import Case
 from nlm.bench.ops import OPS
-from nlm.bench.ops.converted import CAUSAL
+from nlm.bench.ops.converted import CAUSAL, DISTILLATION, ENTROPY
 from nlm.bench.ops.head import DECODING, KL, LOGPROBS, LOSS, SAMPLE, SOFTMAX, TOPK
 from nlm.bench.ops.mixing import GATED, SCAN, WINDOW
 from nlm.bench.ops.recurrent import GATES, STEPS
@@ -90,6 +90,8 @@ _MAIN = both_ways(
     Case("window", WINDOW, 16_384, 256, 1024, bias=True, steps=5),
     Case("scan", SCAN, 8, 16, 1536, steps=2048),
     Case("distil", KL, 4096, 2048, 128_256),
+    Case("converted-entropy", ENTROPY, 4096, 2048, 128_256),
+    Case("converted-distil", DISTILLATION, 4096, 2048, 128_256),
 )
 _FURTHER = both_ways(
     Case("llama3-8b-options", LOSS, 4096, 4096, 128_256, every_option=True),
@@ -127,6 +129,8 @@ CPU_DEFAULT = [
     Case("cpu-window", WINDOW, 1024, 128, 256, "float32", bias=True, steps=5),
     Case("cpu-scan", SCAN, 12, 16, 256, "float32", steps=64),
     Case("cpu-llama", CAUSAL, 2, 128, 32_000, "float32", steps=256),
+    replace(_CPU, name="cpu-converted-entropy-512", op=ENTROPY, rows=512),
+    replace(_CPU, name="cpu-converted-distil-512", op=DISTILLATION, rows=512),
     Case("zaremba-small", TRAIN, 20, 200, 10_000, "float32", steps=20, layers=2),
 ]
 CPU_CASES = [
@@ -136,6 +140,8 @@ CPU_CASES = [
     replace(_CPU, name="cpu-options", every_option=True),
     replace(_CPU, name="cpu-scoring", op=LOGPROBS, rows=16_384, width=50_257),
     replace(_CPU, name="cpu-distil", op=KL),
+    replace(_CPU, name="cpu-converted-entropy", op=ENTROPY),
+    replace(_CPU, name="cpu-converted-distil", op=DISTILLATION),
     _step("rnn", 64, 256, True, "float32"),
     _layer("cpu-packed", "lstm", 20, 200, 35, packed=True, dtype="float32"),
     _layer("cpu-lengths", "lstm", 20, 200, 35, lengths=True, dtype="float32"),

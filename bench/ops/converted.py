@@ -1,17 +1,23 @@
-"""A Hugging Face model's forward and backward, after `nlm.convert` and without it."""
+"""Steps after `nlm.convert` and without it: a Hugging Face model's, and two of post-training."""
 
 import functools
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, kl_div
 
 import nlm
 from nlm.bench.case import Case, Forward, Judge, Op, Tensors, Values, Work
 from nlm.bench.check import against, widen
-from nlm.bench.ops.head import LOSS
+from nlm.bench.ops import head
+from nlm.bench.ops.head import KL, LOSS
+from nlm.bench.ops.head_check import PIECE
+from nlm.common.gemm import acc_dtype
 
-CAUSAL = "causal_lm"
+CAUSAL, ENTROPY, DISTILLATION = "causal_lm", "entropy_bonus", "distillation"
 HEAD_SIZE = 64
 
 
@@ -65,17 +71,25 @@ def _loss(convert: bool, case: Case, tensors: Tensors) -> Forward:
     return lambda: model(ids, labels=ids).loss
 
 
+def _against_sum(losses: Iterable[Tensor], wide: Tensors) -> Judge:
+    """Each loss's backward runs before the next loss is made."""
+    values = []
+    for loss in losses:
+        if loss.requires_grad:
+            loss.backward()
+        values.append(loss.detach())
+    gradients = [tensor.grad for tensor in wide.values() if tensor.grad is not None]
+    return against([torch.stack(values).sum(), *gradients])
+
+
 def judge(case: Case, tensors: Tensors) -> Judge:
     """One sequence at a time. The model itself keeps its norms and angles in float32."""
-    wide, losses = widen(tensors), []
-    model = _model(case, wide)
-    for ids in tensors["ids"].split(1):
-        loss = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:]) / case.rows
-        if case.backward:
-            loss.backward()
-        losses.append(loss.detach())
-    gradients = [tensor.grad for tensor in wide.values() if tensor.grad is not None]
-    return against([torch.stack(losses).sum(), *gradients])
+    model = _model(case, wide := widen(tensors))
+    losses = (
+        cross_entropy(model(ids).logits[0, :-1], ids[0, 1:]) / case.rows
+        for ids in tensors["ids"].split(1)
+    )
+    return _against_sum(losses, wide)
 
 
 def work(case: Case) -> Work:
@@ -91,10 +105,61 @@ def head_of(case: Case) -> Case:
     return Case(case.name, LOSS, *sizes, case.dtype, case.backward)
 
 
+def _head(convert: bool, weight: Tensor) -> nn.Module:
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    _set_weight(layer, weight)
+    return nlm.convert(layer, head=layer, strict=True) if convert else layer
+
+
+def _post_training(convert: bool, case: Case, tensors: Tensors) -> Forward:
+    """Each loss is written on the logits, as it would be without nlm."""
+    student = _head(convert, tensors["linear_weight"])
+    teacher = _head(convert, tensors.get("teacher_weight", tensors["linear_weight"]))
+
+    def loss() -> Tensor:
+        log_p = student(tensors["input"]).to(acc_dtype(tensors["input"].dtype)).log_softmax(-1)
+        if case.op == DISTILLATION:
+            log_q = teacher(tensors["teacher_input"]).to(log_p.dtype).log_softmax(-1)
+            return kl_div(log_p, log_q, reduction="batchmean", log_target=True)
+        entropy = -(log_p.exp() * log_p).sum(-1)
+        return -log_p.gather(-1, tensors["target"][:, None]).mean() - 0.01 * entropy.mean()
+
+    return loss
+
+
+def _as_head_op(case: Case) -> Case:
+    return replace(case, op=KL if case.op == DISTILLATION else LOSS)
+
+
+def _judge_by_pieces(case: Case, tensors: Tensors) -> Judge:
+    wide = widen(tensors)
+
+    def loss(start: int) -> Tensor:
+        piece = {k: t if "weight" in k else t[start : start + PIECE] for k, t in wide.items()}
+        return _post_training(False, case, piece)() * len(piece["input"]) / case.rows
+
+    return _against_sum(map(loss, range(0, case.rows, PIECE)), wide)
+
+
+def _post_training_op(name: str) -> Op:
+    def work(case: Case) -> Work:
+        own = head.work(_as_head_op(case))
+        return own._replace(activations=2 * own.activations)  # they are in float32
+
+    return Op(
+        name, "whole training steps", "loss", {"N": "rows", "D": "features", "V": "width"},
+        lambda case, values: head.inputs(_as_head_op(case), values),
+        functools.partial(_post_training, True), functools.partial(_post_training, False),
+        _judge_by_pieces, work, stand_in=_as_head_op,
+    )  # fmt: skip
+
+
 SIZES = {"B": "rows", "T": "steps", "D": "features", "V": "width", "layers": "layers"}
 OPS = (
     Op(
         CAUSAL, "whole training steps", "loss", SIZES, inputs, functools.partial(_loss, True),
         functools.partial(_loss, False), judge, work, stand_in=head_of, needs="transformers",
     ),
+    _post_training_op(ENTROPY),
+    _post_training_op(DISTILLATION),
 )  # fmt: skip

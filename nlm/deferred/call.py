@@ -83,16 +83,15 @@ class HeadCall(Operands):
         self.settings, self.model_call = settings, model_call
         self.reports = training if model_call is None else model_call.reports
         (self.N, self.D), self.V, self.dtype = self.leaves[0].shape, len(given[1]), given[0].dtype
-        # Every block has this many rows: a power of two, as a GEMM's tiles have.
-        limit, row = (
-            settings.budget or default_limit(self.device),
-            self.V * acc_dtype(self.dtype).itemsize,
-        )
+        limit = settings.budget or default_limit(self.device)
+        row = self.V * acc_dtype(self.dtype).itemsize
         block = min(limit // WORKING_BLOCKS, GPU_BLOCK if given[0].is_cuda else CPU_BLOCK)
-        self.block_rows = 1 << min(max(block // row, LEAST_ROWS), MOST_ROWS).bit_length() - 1
+        rows = min(max(block // row, LEAST_ROWS), MOST_ROWS)
+        self.block_rows = 1 << (rows.bit_length() - 1)  # a power of two, as a GEMM's tiles are
         working = WORKING_BLOCKS * min(self.block_rows, self.N) * row
         self.fits = self.N * self.V * self.dtype.itemsize + working <= limit
-        self.gemm_rows: int | None = None
+        # `copies` may or may not store logits that are smaller than W, and no bit may hang on that.
+        self.gemm_rows = self.block_rows if self.N < self.D else None
         self.stored: Tensor | None = None  # all the logits, which nothing writes to
         self.rows_made = self.rows_held = 0  # by row-wise passes; and for backward, by any
         self.passes: collections.deque[Any] = collections.deque(maxlen=4)  # of `fused.py`
@@ -100,9 +99,8 @@ class HeadCall(Operands):
         self.compared = False  # the last bits of its log-probabilities have been looked at
 
     def is_trusted(self, may_wait: bool) -> bool:
-        return (self.model_call is not None and self.model_call.open) or super().is_trusted(
-            may_wait
-        )
+        is_open = self.model_call is not None and self.model_call.open
+        return is_open or super().is_trusted(may_wait)
 
     def copies(self) -> list[Tensor]:
         """The logits serve in place of the weight while they are smaller, with other calls' too."""
@@ -116,18 +114,20 @@ class HeadCall(Operands):
     def store(self) -> None:
         if self.stored is None:
             blocks = self.blocks(self.N, may_wait=False, same_bits=True)
-            stored = torch.empty(self.N, self.V, dtype=self.dtype, device=self.device)
-            with op_scope("store_logits", stored):
+            with torch.inference_mode(False), torch.no_grad(), op_scope("store", self.leaves[0]):
+                stored = torch.empty(self.N, self.V, dtype=self.dtype, device=self.device)
                 for span in spans(self.N, self.block_rows):
                     stored[span] = blocks(span)
-            self.stored, self.rows_held = stored, self.rows_held + self.N
+            self.stored = stored
 
-    def repays_storing(self, rows: int, again: bool) -> bool:
+    def store_if_it_pays(self, rows: int, again: bool) -> None:
         """Told of each pass over some rows, and of whether backward will make them `again`."""
         self.rows_made += max(rows, min(self.block_rows, self.N) // 4) * (1 + again)
         in_graph = self.captured or is_capturing(self.device)
         allowed = self.fits and not (in_graph or torch_private.has_saved_tensor_hooks())
-        return allowed and not self.rows_held and self.rows_made > self.N
+        if allowed and self.rows_made > self.N:
+            self.store()
+            self.rows_held = self.N
 
     def release(self) -> None:
         """After the last backward pass."""
@@ -143,10 +143,10 @@ class HeadCall(Operands):
         if (stored := self.stored) is not None:
             return lambda rows: stored[rows]
         x, weight, *bias = self.as_they_were(may_wait)
-        if self.block_rows >= self.N and same_bits:
-            return lambda rows: _linear(x, weight, *bias)[rows]
-        if not same_bits:
+        if not (same_bits or self.N < self.D):
             return lambda rows: _linear(x[rows], weight, *bias)
+        if self.block_rows >= self.N:
+            return lambda rows: _linear(x, weight, *bias)[rows]
         if self.gemm_rows is None:
             least = CPU_GEMM_ROWS if x.is_cpu else GPU_GEMM_ROWS
             self.gemm_rows = min(1 << (max(count, least) - 1).bit_length(), self.block_rows)

@@ -222,12 +222,9 @@ def evaluate(
     calls = [call for root in roots for call in root.calls]
     for call in calls:
         call.note_use()
-        may_store = not (builds and 2 * count > call.N) and all(
-            each.stored is None for each in calls
-        )
-        if may_store and call.repays_storing(count, again):
-            with unobserved():
-                call.store()
+        is_whole = builds and 2 * count > call.N  # its result is the one N x V matrix
+        if not (is_whole or any(each.rows_held for each in calls)):
+            call.store_if_it_pays(count, again)
 
     def visit(span: slice, *strips: Tensor) -> None:
         parts = function(*strips)

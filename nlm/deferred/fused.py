@@ -20,7 +20,7 @@ from nlm.deferred.layout import Index, key_of, select
 from nlm.deferred.operands import StaleError
 from nlm.deferred.recipe import Recipe
 from nlm.deferred.reductions import Plan, axes_of
-from nlm.deferred.storage import Rows, Wrapper, column_of
+from nlm.deferred.storage import Rows, Wrapper
 from nlm.functional.head.cross_entropy import cross_entropy_and_rows
 from nlm.functional.head.logprobs import LogProbs, logprobs_of_rows
 from nlm.functional.head.route import Plan as HeadPlan
@@ -252,16 +252,13 @@ def _is_piece(given: Given) -> bool:
     return 4 * count < call.N and count < PIECE_ROWS and not call.settings.sampled_backward
 
 
-def column(z: Wrapper) -> Tensor | None:
-    """The values of `log_probs[..., blank]`, or None for any other tensor."""
-    if (rows := column_of(z)) is None or rows.call.is_replayed():
-        return None
+def column(z: Wrapper, rows: Rows) -> Tensor | None:
+    """The values of one class in these rows, if they are those of a softmax or its log."""
     given = given_of(rows, rows._replace(classes=range(rows.content.width)).node().logits)
     if given is None or _is_piece(given):
         return None
     ids = given.zeros() + rows.classes.start
-    values = privately(z, given, lambda own: _entries(own, ids, by_gemm=False), False)
-    return None if values is None else values.view(z.shape).to(z.dtype).clone()
+    return privately(z, given, lambda own: _entries(own, ids, by_gemm=False), False)
 
 
 def attempt(name: str, plan: Plan, rows: Rows, args: tuple, kwargs: dict) -> Tensor | None:

@@ -128,21 +128,6 @@ class AddBias(torch.autograd.Function):
             return upstream.like(content, Layout.contiguous(upstream.shape)), total.view(ctx.shape)  # type: ignore[union-attr]
 
 
-def defer_gradient(column: Any, call: HeadCall) -> None:
-    """Autograd would put the gradient of `z[..., blank]` into an N x V matrix of zeros."""
-    kind, owner = type(column), weakref.ref(call)
-
-    def deferred(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
-        [g], call = gradients, owner()
-        usual = torch_private.subclass_overrides_are_on() and not torch.is_grad_enabled()
-        if type(g) is not Tensor or call is None or not usual:
-            return None
-        content = Gradient.of(call, Real(g.reshape(-1, 1).clone()))
-        return (kind(Storage(content), Layout.contiguous(g.shape), g.dtype, g.device),)
-
-    column.grad_fn.register_prehook(deferred)
-
-
 class Reduction(NamedTuple):
     """A function from rows of logits to a few numbers for each."""
 

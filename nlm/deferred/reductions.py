@@ -169,7 +169,7 @@ def _loss(
     @functools.cache
     def divisor() -> Tensor | int:
         if how != "mean":
-            return len(z) if how == "batchmean" else 1
+            return frame.size[0] if how == "batchmean" else 1
         if not has_ids:
             return rows.layout.numel() if by_class else math.prod(frame.size)
         counted = target != options["ignore_index"]

@@ -22,13 +22,15 @@ def _classes(z: Tensor, rows: Rows) -> Tensor:
     return ids[(..., *[None] * (z.dim() - 1 - rows.axis))].expand(z.shape)
 
 
-def split(name: str, function: Callable, z: Wrapper, args: tuple, kwargs: dict) -> Any:
+def split(name: str, function: Callable, z: Wrapper, rows: Rows, args: tuple, kwargs: dict) -> Any:
     """As slices. A split's backward would join deferred gradients with real zeros."""
     # No two axes have the same stride, so a part's strides and offset say what it is a part of.
     marks = Layout.contiguous(tuple(length + 2 for length in z.shape))._replace(size=z.shape)
     parts = []
     for part in function(marks.meta(z.dtype), *args, **kwargs):
         kept = dict(zip(part.stride(), part.shape, strict=True))
+        if kept.get(marks.stride[rows.axis], 1) == 1:  # as many columns are best built at once
+            return None
         offset, own = int(part.storage_offset()), z
         for dim, step in reversed(list(enumerate(marks.stride))):
             start = offset // step % (z.shape[dim] + 2)

@@ -24,6 +24,7 @@ class Storage:
         self.content: Expression | Gradient | None = content
         self.values: Tensor | None = None
         self.pieces = 0  # views that were built by themselves
+        self.columns: dict[tuple[Expression, range], Tensor] = {}
         self.has_views = False
         self.replay: list[int] | None = None  # after which `values` were built, outside a graph
 
@@ -87,7 +88,7 @@ class Rows(NamedTuple):
         return self.content.take(index_of(self.layout, self.content.num_rows)).cut(self.classes)
 
 
-def _split(z: Any, kind: type) -> Rows | None:
+def _split(z: Any, kind: Any) -> Rows | None:
     content: Any = z.held.content if isinstance(z, Wrapper) else None
     found = Layout.of(z).split_rows(content.width) if isinstance(content, kind) else None
     return found and Rows(content, *found)
@@ -164,19 +165,15 @@ class Frame(NamedTuple):
 
 
 def values_of(z: Wrapper, why: str | None, writes: bool) -> Tensor:
-    """A real tensor. Reading `z[:, -1]` builds only those rows, and a column is no N x V matrix."""
+    """A real tensor. Reading `z[:, -1]` builds only those rows."""
     held, layout = z.held, Layout.of(z)
-    rows = None if writes or held.values is not None else rows_of(z) or column_of(z)
-    if rows is None or rows.layout.repeats() or rows.call.is_replayed():
+    rows = None if writes or held.values is not None or held.pieces >= MAX_PIECES else rows_of(z)
+    if rows is None or rows.layout.repeats() or rows.layout.numel() == rows.content.num_rows:
         return layout.view_of(held.build(why, writes))
-    if rows.axis < z.dim():
-        if rows.layout.numel() == rows.content.num_rows or held.pieces >= MAX_PIECES:
-            return layout.view_of(held.build(why, writes))
-        held.pieces += 1
-        held.report(why)
+    held.pieces += 1
+    held.report(why)
     with unobserved():
-        piece = rows.node().build().view(*rows.layout.size, -1)
-        piece = piece.movedim(-1, rows.axis) if rows.axis < z.dim() else piece[..., 0]
+        piece = rows.node().build().view(*rows.layout.size, -1).movedim(-1, rows.axis)
         stride = torch.empty_like(layout.meta(z.dtype)).stride()
         if piece.stride() != stride:  # an op's result takes its order of axes from its input
             piece = piece.new_empty_strided(piece.shape, stride).copy_(piece)

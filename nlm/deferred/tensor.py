@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nlm import torch_private
 from nlm.common.pytree import tree_leaves, tree_map_only
-from nlm.deferred import fused, gradients, reductions, spellings, steps
+from nlm.deferred import columns, fused, gradients, reductions, spellings, steps
 from nlm.deferred.carry import carry
 from nlm.deferred.expression import Expression
 from nlm.deferred.layout import Layout
@@ -64,6 +64,11 @@ def _why(name: str, to: str = "them") -> str:
     return f"it applies {_thread.function or name} to {to}"
 
 
+def _real(z: Wrapper, why: str, writes: bool) -> Tensor:
+    column = None if writes else columns.values_of_column(z)
+    return values_of(z, why, writes) if column is None else column
+
+
 def _call(name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
     """Above autograd, where the user's own functions are seen whole."""
     given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Wrapper)]
@@ -71,7 +76,7 @@ def _call(name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
         each.held.build(_why(name, "their gradient"), writes=True)
     z, result = args[0] if args else None, None
     if isinstance(z, Wrapper) and (name in READS or name in LENDS):
-        real = values_of(z, _why(name), writes=name in LENDS).detach()
+        real = _real(z, _why(name), writes=name in LENDS).detach()
         return function(real.requires_grad_(z.requires_grad), *args[1:], **kwargs)
     if isinstance(z, Wrapper) and name == "data=":
         return _set_data(z, args[1])
@@ -82,7 +87,7 @@ def _call(name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
     result = function(*args, **kwargs) if result is None else result
     rows = column_of(result) if name in ("__getitem__", "select", "narrow") else None
     if rows and result.grad_fn is not None and not column_of(z):
-        gradients.defer_gradient(result, rows.call)
+        columns.defer_gradient(result, rows)
     if isinstance(result, Wrapper | tuple) and not torch_private.in_function_forward():
         for each in given:
             _keep_for_later(name, each, result)
@@ -95,7 +100,7 @@ def _reduce(name: str, function: Callable, rows: Rows, args: tuple, kwargs: dict
         result = fused.attempt(name, plan, rows, args, kwargs)
         return plan.run() if result is None else result
     if name in SPLITS and wants_gradient(z):
-        return spellings.split(name, function, z, args[1:], kwargs)
+        return spellings.split(name, function, z, rows, args[1:], kwargs)
     if name == "take_along_dim":
         return spellings.take_along_dim(_gather, z, rows, args[1:], kwargs)
     return spellings.index_by_ids(_gather, z, rows, args[1]) if name == "__getitem__" else None
@@ -171,9 +176,7 @@ def _dispatch(name: str, op: Any, args: tuple, kwargs: dict) -> Any:
 
     def real(each: Wrapper) -> Tensor:
         why = _why(name, "their gradient" if is_gradient(each) else "them")
-        is_written = writes or any(each is other for other in written)
-        column = None if is_written else fused.column(each)
-        return values_of(each, why, is_written) if column is None else column
+        return _real(each, why, writes or any(each is other for other in written))
 
     args, kwargs = tree_map_only(Wrapper, real, (args, kwargs))
     return op(*args, **kwargs)

@@ -14,10 +14,10 @@ from nlm.functional.head.arguments import budget_in_bytes, check_sample_fraction
 class DeferredLinear(NotScriptable, nn.Linear):
     """An `nn.Linear` whose logits are built only if something needs them.
 
-    Views, slices, scaling, a tanh cap, a bias and `log_softmax` leave them deferred.
-    `cross_entropy`, `nll_loss`, `gather`, `logsumexp` and `argmax` then run as fused ops, within
-    `memory_budget`. Anything else builds them. In training that warns once, with
-    `LogitsBuiltWarning`, or with `strict` raises `RuntimeError`. `sampled_backward` is as in
+    Views and ops that treat each row alone leave them deferred. Cross-entropy and its kin then run
+    as fused ops, and other reductions over the classes a block of rows at a time, within
+    `memory_budget`. What mixes rows, or reads the whole, builds them. In training that warns once,
+    with `LogitsBuiltWarning`, or with `strict` raises `RuntimeError`. `sampled_backward` is as in
     `linear_cross_entropy`.
 
     >>> logits = DeferredLinear(8, 100, strict=True)(torch.randn(2, 5, 8))

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.flop_counter import FlopCounterMode
 
 import nlm
 from nlm.deferred import call
@@ -109,6 +108,10 @@ LOSSES = POST_TRAINING | {
     "margin": lambda z, s: (z - picked(z, s).view(B, T, 1) + 1).relu().mean((1, 2)).sum(),
     "regression": lambda z, s: F.mse_loss(z, s.taught()),
     "in place": lambda z, s: flat(z.add_(1).sigmoid_(), s),
+    "column alone": lambda z, s: z[..., 3].square().mean(),
+    "loop over a column": lambda z, s: sum(
+        each.exp().sum() * t for t, each in enumerate(z.log_softmax(-1)[..., 0].unbind(1))
+    ),
     "raw column": lambda z, s: (z[..., 3] * z[..., [1, -1]].sum(-1)).mean(),
 }
 
@@ -256,6 +259,21 @@ def test_a_split_takes_any_of_pytorchs_arguments(split):
 
     step = Step(dtype=torch.float64)
     assert_close(step.run(loss), step.run(loss, plain=True))
+
+
+def test_a_column_is_a_view_and_many_are_built_at_once():
+    def loss(z, s):
+        z = z.log_softmax(-1).clone()
+        before = z[..., 2].sum()
+        z[..., 2].zero_()
+        return before + z[..., 2].sum() + z.exp().sum()
+
+    step = Step(dtype=torch.float64)
+    with warns_once("applies zero_"):
+        assert_close(step.run(loss), step.run(loss, plain=True))
+    with warns_once("applies sum"), counting_gemms() as rows:
+        step.run(lambda z, s: sum(each.sum() for each in z.unbind(-1)))
+    assert len(rows) <= 2
 
 
 def test_a_tensor_of_entries():

@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import pytest
+import torch
 
 import nlm
 from nlm.deferred import call, expression, terms
@@ -29,9 +30,17 @@ def no_logits():
     return _deferring((expression, "sweep"), (terms, "sweep"))
 
 
+@contextlib.contextmanager
 def not_built():
     """Fails if a head gives real logits, or if deferred ones or their gradient are built whole."""
-    return _deferring((Storage, "build"))
+    backward = DeferredHead.backward
+
+    def checked(ctx, upstream):
+        assert type(upstream) is not torch.Tensor, "it built the logits' gradient"
+        return backward(ctx, upstream)
+
+    with _deferring((Storage, "build")), mock.patch.object(DeferredHead, "backward", checked):
+        yield
 
 
 @contextlib.contextmanager

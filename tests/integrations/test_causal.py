@@ -11,7 +11,7 @@ import transformers
 from torch.testing import assert_close
 
 import nlm
-from tests.deferred.watch import no_logits, warns_once
+from tests.deferred.watch import no_logits, not_built, warns_once
 from tests.integrations.tiny import (
     MODELS,
     OTHER_KINDS,
@@ -43,8 +43,7 @@ def assert_same_step(plain, ours, **inputs):
 def test_loss_gradients_logits_and_scores(route, kind):
     plain, ours = (model.to(route.device) for model in twins(kind))
     inputs = {name: ids.to(route.device) for name, ids in batch().items()}
-    # With a budget, a tiny model's loss is taken as a large one's is.
-    assert nlm.convert(ours, strict=True, memory_budget="1GiB") is ours
+    assert nlm.convert(ours, strict=True) is ours
     assert_same_step(plain, ours, **inputs)
     assert ("nlm_exponentials" in route.launched) == route.kernels
     logits = plain(**inputs).logits
@@ -103,7 +102,7 @@ def test_positional_labels_tuples_and_checkpointing():
 @pytest.mark.usefixtures("may_build")
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("tokens", [(3, 7), (1, 3)], ids=["weight kept", "logits kept"])
-def test_logits_first_used_after_an_optimisers_step_raise(fused, tokens):
+def test_logits_outlast_an_optimisers_step_and_no_other_change(fused, tokens):
     model, inputs = nlm.convert(model_of()), batch(*tokens)
     wanted = model(inputs["input_ids"]).logits.detach()
     detached, sliced = model(**inputs).logits.detach(), model(**inputs).logits[:, 1:].float()
@@ -112,6 +111,9 @@ def test_logits_first_used_after_an_optimisers_step_raise(fused, tokens):
     torch.optim.AdamW(model.parameters(), fused=fused).step()
     assert_close((detached.logsumexp(-1), sliced + 0), (wanted.logsumexp(-1), wanted[:, 1:]))
     assert torch.equal(detached, wanted) and late.logits.shape == wanted.shape
+    assert_close(late.logits.sum(-1), wanted.sum(-1))
+    late = model(**inputs)
+    model.lm_head.weight.data.neg_()
     with pytest.raises(RuntimeError, match="weights have changed"):
         late.logits.sum()
 
@@ -216,28 +218,40 @@ def test_a_named_head_still_defers_after_resizing(kind):
     with no_logits():
         found = step(ours)
     assert_close(found, step(plain))
-    with pytest.raises(RuntimeError, match="applies sin"):
-        ours(ids).logits.sin()
+    with pytest.raises(RuntimeError, match="applies sort"):
+        ours(ids).logits.sort()
     assert type(nlm.revert(ours)) is type(plain) and type(ours.lm_head) is torch.nn.Linear
 
 
-@pytest.mark.parametrize(
-    "change, cause",
-    [
-        (lambda z: z.clamp(max=0.5), "applies clamp"),
-        (lambda z: z * -1, "applies mul"),
-        (lambda z: z * torch.arange(V), "applies mul"),
-        (lambda z: z.bfloat16(), "applies bfloat16"),
-        (lambda z: z.tanh().tanh(), "applies tanh"),
-    ],
-)
-def test_logits_that_cannot_be_reproduced_are_built(change, cause):
+def changing_its_logits(change):
     class Changed(transformers.LlamaForCausalLM):
         def forward(self, input_ids, labels=None):
             logits = change(self.lm_head(self.model(input_ids)[0]))
             return self.loss_function(logits, labels, V), logits
 
-    plain = Changed(model_of().config)
+    return Changed(model_of().config)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda z: z.clamp(max=0.5),
+        lambda z: z * -1,
+        lambda z: z * torch.arange(V),
+        lambda z: z.bfloat16(),
+        lambda z: z.tanh().tanh(),
+    ],
+)
+def test_logits_that_the_fused_ops_cannot_reproduce_go_row_wise(change):
+    plain = changing_its_logits(change)
+    ours = nlm.convert(copy.deepcopy(plain), strict=True)
+    with not_built():
+        found = gradients(ours, ours(**batch())[0])
+    assert_close(found, gradients(plain, plain(**batch())[0]))
+
+
+def test_logits_whose_rows_are_mixed_are_built():
+    plain, cause = changing_its_logits(lambda z: z.cumsum(1)), "applies cumsum"
     ours, strict = nlm.convert(copy.deepcopy(plain)), nlm.convert(copy.deepcopy(plain), strict=True)
     with warns_once(cause):
         found = [gradients(ours, ours(**batch())[0]) for _ in range(2)]
@@ -245,6 +259,16 @@ def test_logits_that_cannot_be_reproduced_are_built(change, cause):
     with pytest.raises(RuntimeError, match=cause):
         strict(**batch())
     assert "forward" not in vars(strict.lm_head)
+
+
+def test_scores_of_logits_that_go_row_wise():
+    plain, ours = twins()
+    for model in (plain, ours):
+        model.lm_head.register_forward_hook(lambda module, args, output: output.sigmoid())
+    with not_built():
+        scores = nlm.logprobs(ours, **batch()).logprobs
+        found = gradients(ours, -scores.sum() / (batch()["labels"][:, 1:] >= 0).sum())
+    assert_close(found, gradients(plain, plain(**batch()).loss))
 
 
 def test_a_hook_on_the_head_sees_logits_and_scoring_still_agrees():
