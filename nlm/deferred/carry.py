@@ -34,7 +34,8 @@ def carry(name: str, op: Any, args: tuple, kwargs: dict) -> Tensor | None:
     if name in ("copy_", "index_put", "index_put_", "_index_put_impl_", "index_add", "index_add_"):
         return _place(name, args, kwargs)
     if name == "sum":
-        return _sum(*args) if kwargs.get("dtype") is None else None
+        total = _sum(*args)  # CUDA's autocast asks for a dtype
+        return None if total is None else total.to(kwargs.get("dtype") or g.dtype)
     return _pointwise(name, op, args, kwargs)
 
 
@@ -173,8 +174,8 @@ def _sum(g: Wrapper, dims: list[int] | None = None, keepdim: bool = False) -> Te
     if rows.axis in axes:
         wide = acc_dtype(g.dtype)
         totals = rows.content.summed(lambda strip: strip.sum(1, True, dtype=wide), 1, wide)
-        return rows.layout.view_of(totals).unsqueeze(rows.axis).sum(list(axes), keepdim).to(g.dtype)
+        return rows.layout.view_of(totals).unsqueeze(rows.axis).sum(list(axes), keepdim)
     if any(length > 1 and dim not in {*axes, rows.axis} for dim, length in enumerate(g.shape)):
         return None
     size = [1 if dim in axes else n for dim, n in enumerate(g.shape) if keepdim or dim not in axes]
-    return column_sums(rows.content.terms, rows.content.width, g.dtype).view(size)
+    return column_sums(rows.content.terms, rows.content.width, acc_dtype(g.dtype)).view(size)

@@ -140,6 +140,12 @@ def test_beside_each_backend(route, name):
     assert_close(step.run(LOSSES[name]), step.run(LOSSES[name], plain=True), rtol=1e-4, atol=1e-5)
 
 
+def test_a_learned_temperature_with_backward_under_autocast(route):
+    step, loss = Step(device=route.device, strict=True), LOSSES["learned temperature"]
+    with torch.autocast(route.device, torch.bfloat16):
+        assert_close(step.run(loss), step.run(loss, plain=True), rtol=0.02, atol=2e-3)
+
+
 @pytest.mark.parametrize("name", [*POST_TRAINING, "z-loss", "gather - logsumexp"])
 @pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])
 def test_16_bits_have_pytorchs_dtypes_and_no_more_error(blocks, name, autocast):
