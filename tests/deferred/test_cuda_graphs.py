@@ -192,6 +192,19 @@ def test_a_captured_optimiser_leaves_only_logits_that_were_detached(head, x, det
             assert_close(logits + 0, wanted)
 
 
+def test_the_logits_outlast_a_captured_torch_optimiser(head, x):
+    optimiser, head.weight.grad = torch.optim.SGD([head.weight], 0.5), torch.ones_like(head.weight)
+
+    def step():
+        logits = head(x)
+        optimiser.step()
+        return logits
+
+    graph, logits = capture(step)
+    for wanted in replays(graph, head, x):
+        assert_close(logits + 0, wanted)
+
+
 def test_a_second_graph_reads_the_logits_of_the_first(head, x):
     with torch.no_grad():
         first, logits = capture(lambda: head(x))
