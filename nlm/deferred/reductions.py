@@ -25,6 +25,9 @@ SMOOTH = dict.fromkeys(("sum", "nansum", "mean", "var", "std", "logsumexp", "pro
 SMOOTH |= {"special_logsumexp": 0, "norm": 1, "linalg_vector_norm": 1}
 SELECTING = dict.fromkeys(("max", "min", "amax", "amin", "argmax", "argmin", "median", "gather"), 0)
 SELECTING |= {"any": 0, "all": 0, "count_nonzero": 0, "topk": 1, "kthvalue": 1}
+# Over more than the classes, each begins with this one on every row.
+EXTREMES: dict[str, Callable] = {"any": torch.any, "all": torch.all}
+EXTREMES |= {"max": torch.amax, "amax": torch.amax, "min": torch.amin, "amin": torch.amin}
 CLASS_LOSSES = {"cross_entropy", "nll_loss"}
 ENTRY_LOSSES = {"kl_div", "mse_loss", "l1_loss", "binary_cross_entropy_with_logits"}
 NAMES = {*SMOOTH, *SELECTING, *CLASS_LOSSES, *ENTRY_LOSSES}
@@ -53,28 +56,37 @@ def plan(name: str, function: Callable, rows: Rows, args: tuple, kwargs: dict) -
     if any(isinstance(each, Tensor) for each in tree_leaves((others, kwargs))):
         return None
     place, keyword = (SMOOTH | SELECTING)[name], "axis" if "axis" in kwargs else "dim"
-    dim = (
-        others[place]
-        if len(others) > place
-        else kwargs.get(keyword, -1 if place and name in SELECTING else None)
-    )
+    default = -1 if name in ("topk", "kthvalue") else None
+    dim = others[place] if len(others) > place else kwargs.get(keyword, default)
     axes = axes_of(dim, z.dim())
     if axes == [rows.axis] and dim is not None:
         return _along_classes(name, function, z, rows, others, kwargs)
-    if name not in ("sum", "mean") or axes is None or rows.axis not in axes:
+    if axes is None or rows.axis not in axes:
         return None
-    # Each row is summed, and PyTorch's own function takes those sums from there.
-    dtype = kwargs.get("dtype") or z.dtype
-    if not dtype.is_floating_point and (name == "mean" or dtype.is_complex or "dtype" in kwargs):
+    if name in ("sum", "mean"):
+        return _total(name, function, z, rows, others, kwargs)
+    if name not in EXTREMES or wants_gradient(z):  # ties in different rows would share a gradient
         return None
-    wide = acc_dtype(dtype) if dtype.is_floating_point else torch.int64
-    inner = _along_classes("sum", torch.sum, z, rows, [rows.axis, True], {"dtype": wide})
-    given = function(torch.zeros((1,) * z.dim(), dtype=z.dtype, device=z.device), *others, **kwargs)
+    inner = _along_classes(name, EXTREMES[name], z, rows, [rows.axis, True], {})
+    return inner._replace(finish=lambda results: function(results[0], *others, **kwargs))
+
+
+def _total(
+    name: str, function: Callable, z: Wrapper, rows: Rows, others: list, kwargs: dict
+) -> Plan | None:
+    """Each row is summed, and PyTorch's own function takes those sums from there."""
+    one = torch.zeros((1,) * z.dim(), dtype=z.dtype, device=z.device)
+    dtype = function(one, *others, **kwargs).dtype
+    if not (dtype.is_floating_point or dtype == torch.int64):
+        return None
+    wide = acc_dtype(dtype) if dtype.is_floating_point else dtype
+    options = {key: value for key, value in kwargs.items() if key != "dtype"}
 
     def finish(results: tuple[Tensor, ...]) -> Tensor:
-        total = function(results[0], *others, **{k: v for k, v in kwargs.items() if k != "dtype"})
-        return (total / len(rows.classes) if name == "mean" else total).to(given.dtype)
+        total = function(results[0], *others, **options)
+        return (total / len(rows.classes) if name == "mean" else total).to(dtype)
 
+    inner = _along_classes("sum", torch.sum, z, rows, [rows.axis, True], {"dtype": wide})
     return inner._replace(finish=finish)
 
 
@@ -173,13 +185,8 @@ def _loss(
         if not has_ids:
             return rows.layout.numel() if by_class else math.prod(frame.size)
         counted = target != options["ignore_index"]
-        if weight is None:
-            return counted.sum()
-        return (
-            weight[target.long().where(counted, 0)]
-            .where(counted, 0)
-            .sum(dtype=acc_dtype(weight.dtype))
-        )
+        each = counted if weight is None else weight[target.long() * counted].where(counted, 0)
+        return each.sum(dtype=acc_dtype(z.dtype))
 
     dtypes = [z.dtype]
 

@@ -90,6 +90,9 @@ LOSSES = POST_TRAINING | {
     "Categorical": policy,
     "entropy by logsumexp": lambda z, s: (z.logsumexp(-1) - (z.softmax(-1) * z).sum(-1)).mean(),
     "logged mean": lambda z, s: flat(z, s) + z[:2].detach().mean() + z.detach().sum() / 99,
+    "logged extremes": lambda z, s: (
+        flat(z, s) + z.detach().abs().max() + z.isnan().any() + (z > 0).sum() + z.detach().amin()
+    ),
     "z-loss": lambda z, s: flat(z, s) + z.logsumexp(-1).square().mean(),
     "gather - logsumexp": lambda z, s: (z.logsumexp(-1).flatten() - picked(z, s)).mean(),
     "shifted": lambda z, s: entropy(z.clamp(max=2)[:, :-1]) + entropy(z[:, 1:].transpose(0, 1)),
