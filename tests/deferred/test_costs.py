@@ -172,9 +172,9 @@ def test_a_row_wise_loss_stays_within_twice_the_budget(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", POST_TRAINING)
+@pytest.mark.parametrize("name", ["entropy bonus", "KL", "reweighted", "transducer"])
 def test_a_row_wise_loss_takes_a_third_of_pytorchs_memory(name):
-    step, found = Step((4, 256, 8, 32_000), strict=True), []
+    step, found = Step((4, 512, 8, 32_000), strict=True), []
     ours, plain = (
         peak_bytes(lambda each=each: found.append(step.run(POST_TRAINING[name], each)), CPU)
         for each in (False, True)

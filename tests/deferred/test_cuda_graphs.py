@@ -36,7 +36,7 @@ class Recorded(TorchDispatchMode):
             return NotImplemented
         results = op(*args, **(kwargs or {}))
         tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
-        if not (op.is_view or any(each.is_meta for each in tensors)):
+        if not (op.is_view or op.namespace == "profiler" or any(each.is_meta for each in tensors)):
             assert op.overloadpacket.__name__ not in WAITS, f"{op} waits during capture"
             self.ops.append((op, args, kwargs or {}, results))
         return results
