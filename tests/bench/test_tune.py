@@ -107,10 +107,10 @@ def test_the_command_adds_to_a_table_and_keeps_a_damaged_one(kernels, cache, tmp
     line = ["tune", "--op", "rnn_step", "--shape", "B=3,H=16", "--out", str(table), "--json"]
     table.write_text("{")
     assert main(line) == 2 and table.read_text() == "{"
-    table.write_text(json.dumps(tiles.table_as_json({"other": {"key": tiling.WIDE}})))
+    table.write_text(json.dumps(tiles.table_as_json({"other": {"head/key": tiling.WIDE}})))
     assert main(line) == 0
     report, saved = json.loads(capsys.readouterr().out), tiles.load_table(table)
-    assert saved["other"] == {"key": tiling.WIDE} and not list(cache.iterdir())
+    assert saved["other"] == {"head/key": tiling.WIDE} and not list(cache.iterdir())
     assert list(saved[report["chip"]]) == ["elman/bfloat16/rows=16/depth=16"]
     assert (report["chip"] == "interpreter") != torch.cuda.is_available()
 
