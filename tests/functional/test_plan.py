@@ -81,15 +81,14 @@ def test_benchmark_shapes_keep_their_exponentials_by_default(kernels, case):
 
 
 @pytest.mark.parametrize("plan", [KEEP, CHUNKED, RECOMPUTE])
-def test_the_loss_can_give_each_rows_logsumexp_and_argmax(route, plan):
+def test_the_loss_can_give_each_counted_rows_logsumexp(route, plan):
     x, weight, bias, target = leaves(ops.LOSS.tensors(route)).values()
     options = Options("cross_entropy", 0.5, reduction="mean", skip_ignored=True, return_rows=True)
     with ops.planned(plan, Blocks(4, 64)):
-        loss, logsumexp, argmax = driver.run(Inputs(x, weight, bias, ids=target), options)
+        loss, logsumexp = driver.run(Inputs(x, weight, bias, ids=target), options)
     logits = torch.nn.functional.linear(x, weight, bias) / 0.5
     torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits, target))
-    torch.testing.assert_close(logsumexp, logits.logsumexp(1).where(target >= 0, 0))
-    assert torch.equal(argmax, logits.argmax(1).where(target >= 0, 0))
+    torch.testing.assert_close(logsumexp[target >= 0], logits.logsumexp(1)[target >= 0])
     assert loss.requires_grad and not logsumexp.requires_grad
 
 

@@ -7,7 +7,7 @@ import transformers
 from torch.testing import assert_close
 
 import nlm
-from tests.deferred.watch import no_logits, warns_once
+from tests.deferred.watch import no_logits, not_built, warns_once
 from tests.integrations.test_causal import assert_same_step
 from tests.integrations.tiny import batch, gradients, model_of
 
@@ -69,7 +69,7 @@ def test_label_smoothing_warns_and_is_right(tmp_path):
 def test_label_smoothing_is_fused_with_a_named_head(tmp_path, kind):
     models = (model_of(kind), nlm.convert(model_of(kind), head="lm_head", strict=True))
     plain, ours = (trainer_for(m, tmp_path, label_smoothing_factor=0.1) for m in models)
-    with no_logits():
+    with no_logits() if kind == "llama" else not_built():  # a sum of capped logits goes row-wise
         found = losses_of(ours)
     assert_close(found, losses_of(plain), rtol=1e-5, atol=0)
 
