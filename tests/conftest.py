@@ -1,5 +1,4 @@
 import os
-import sys
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -9,6 +8,7 @@ import torch
 import nlm
 from nlm.functional.backends import HAS_TRITON
 from nlm.functional.head.backend import Backend
+from tests.contract.ops import forget_routes
 
 pytest_plugins = ["tests.selection"]
 GPU = torch.cuda.is_available()
@@ -47,17 +47,6 @@ def pytest_runtest_call():
         if GPU and torch.cuda.get_device_capability() == (7, 5) and "sm_80 or later" in str(error):
             pytest.skip("this op has no kernels for sm_75")
         raise
-
-
-def forget_routes():
-    """For a test that patches what a cached decision reads."""
-    for name in (
-        "functional.head.route",
-        "kernels.recurrent.strategies",
-        "kernels.recurrent.tiling",
-    ):
-        if module := sys.modules.get(f"nlm.{name}"):
-            module.choose.cache_clear()
 
 
 @pytest.fixture(autouse=True)

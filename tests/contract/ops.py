@@ -1,6 +1,7 @@
 """The ops under contract. A new op joins the whole suite with one entry in OPS."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,7 +19,6 @@ from nlm.functional.recurrent.sequences import read_sequences
 from nlm.functional.recurrent.stack import Stack, run_stack
 from nlm.kernels.runtime.tiles import force
 from nlm.reference import exact, mixing, sequences
-from tests.conftest import forget_routes
 
 KEEP = (Plan.KEEP_EXPONENTIALS, Plan.KEEP_LOGITS)
 CHUNKED, RECOMPUTE = (Plan.CHUNKED,), (Plan.RECOMPUTE,)
@@ -93,6 +93,17 @@ def gru_tensors(B, D, H, spread):
 def lstm_tensors(B, D, H, spread):
     tensors = step_tensors(B, D, H, spread, gates=4)
     return tensors | {"cx": torch.randn(B, H), "resets": torch.arange(B) % 4 == 3}
+
+
+def forget_routes():
+    """For a test that patches what a cached decision reads."""
+    for name in (
+        "functional.head.route",
+        "kernels.recurrent.strategies",
+        "kernels.recurrent.tiling",
+    ):
+        if module := sys.modules.get(f"nlm.{name}"):
+            module.choose.cache_clear()
 
 
 @contextlib.contextmanager
