@@ -109,6 +109,28 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if active else None
 
 
+def shared_cast(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """`parameter.to(dtype)`. Autocast casts a parameter once in a region, and this is that copy.
+
+    Its cache has no interface, but a product with no rows saves the copy for backward.
+    """
+    if parameter.dtype == dtype:
+        return parameter
+    if traced() or autocast_dtype(parameter) != dtype or parameter.is_inference():
+        return parameter.to(dtype)
+    if not (parameter.requires_grad and parameter.is_leaf and parameter.dim() == 2):
+        return parameter.to(dtype)
+    saved: list[Tensor] = []
+    hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: parameter)
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        torch.mm(parameter.new_empty(0, len(parameter), dtype=dtype, requires_grad=True), parameter)
+    cast = max(saved, key=Tensor.numel)
+    saved.clear()  # the product's node holds the hook, and so the list
+    return (
+        cast if cast.requires_grad and cast.numel() else parameter.to(dtype)
+    )  # or it was cached under no_grad
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured, in which nothing may wait for the device."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import nlm
 from nlm.deferred.storage import Wrapper
-from tests.deferred.watch import no_logits
+from tests.deferred.watch import no_logits, not_built
 
 pytestmark = [pytest.mark.hardware, pytest.mark.filterwarnings("ignore::nlm.LogitsBuiltWarning")]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -36,7 +36,7 @@ class Recorded(TorchDispatchMode):
             return NotImplemented
         results = op(*args, **(kwargs or {}))
         tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
-        if not (op.is_view or any(each.is_meta for each in tensors)):
+        if not (op.is_view or op.namespace == "profiler" or any(each.is_meta for each in tensors)):
             assert op.overloadpacket.__name__ not in WAITS, f"{op} waits during capture"
             self.ops.append((op, args, kwargs or {}, results))
         return results
@@ -68,7 +68,7 @@ def capture(step):
             return graph, step()
     step()
     with contextlib.ExitStack() as stack:
-        for module in ("call", "fused"):
+        for module in ("call", "fused", "operands"):
             stack.enter_context(mock.patch(f"nlm.deferred.{module}.is_capturing", lambda _: True))
         stack.enter_context(mock.patch("nlm.functional.head.head_op.is_capturing", lambda _: True))
         graph, result = stack.enter_context(Recorded()), step()
@@ -101,6 +101,9 @@ READS = {
     "argmax": lambda z: z.argmax(-1),
     "logsumexp": lambda z: z.logsumexp(-1),
     "gather": lambda z: z.gather(1, torch.arange(N, device=DEVICE)[:, None]),
+    "entropy": lambda z: (z.softmax(-1) * z.log_softmax(-1)).sum(-1),
+    "a column": lambda z: z.log_softmax(-1)[:, 3] + z[:, 4],
+    "top-k": lambda z: (z * z.mean(-1, keepdim=True)).topk(3).values,
     "scaled": lambda z: z.float() / 2,
     "clone": lambda z: z.clone(),
     "in place": lambda z: z.detach().div_(2).clone(),
@@ -144,6 +147,23 @@ def test_a_training_step_stays_fused_after_another_heads_backward(head, x):
             assert torch.equal(logits.argmax(-1), wanted.argmax(-1))
 
 
+def test_a_row_wise_training_step_can_be_captured(head, x):
+    target, scale = (
+        torch.arange(N, device=DEVICE),
+        torch.ones((), device=DEVICE, requires_grad=True),
+    )
+
+    def step(forward=nlm.DeferredLinear.forward):
+        z = forward(head, x)
+        loss = F.cross_entropy(z, target) + (z[1:] * scale).softmax(-1).square().sum()
+        return loss, torch.autograd.grad(loss, [head.weight, scale])
+
+    with not_built():
+        graph, results = capture(step)
+    for _ in replays(graph, head, x):
+        assert_close(results, step(nn.Linear.forward))
+
+
 def test_the_logits_can_be_touched_before_the_first_replay(head, x):
     """As `make_graphed_callables` does, to make room for their gradient."""
     graph, logits = capture(lambda: head(x))
@@ -172,6 +192,19 @@ def test_a_captured_optimiser_leaves_only_logits_that_were_detached(head, x, det
             assert_close(logits + 0, wanted)
 
 
+def test_the_logits_outlast_a_captured_torch_optimiser(head, x):
+    optimiser, head.weight.grad = torch.optim.SGD([head.weight], 0.5), torch.ones_like(head.weight)
+
+    def step():
+        logits = head(x)
+        optimiser.step()
+        return logits
+
+    graph, logits = capture(step)
+    for wanted in replays(graph, head, x):
+        assert_close(logits + 0, wanted)
+
+
 def test_a_second_graph_reads_the_logits_of_the_first(head, x):
     with torch.no_grad():
         first, logits = capture(lambda: head(x))
@@ -188,7 +221,7 @@ def test_a_weight_that_changed_within_the_graph_is_asserted_on(head, x):
     def step():
         logits = head(x)
         head.weight.detach().mul_(factor)
-        return logits.softmax(-1)
+        return logits.softmax(-1).amax(-1)
 
     graph, _ = capture(step)
     graph.replay()

@@ -135,7 +135,7 @@ def cross_entropy_and_rows(
     weight: Tensor | None,
     **options: Any,
 ) -> list[Tensor]:
-    """The loss of checked (N, D) operands, and each counted row's log-sum-exp and argmax."""
+    """The loss of checked (N, D) operands, and each counted row's log-sum-exp."""
     V = len(linear_weight)
     weight = arguments.constant("weight", weight, (V,), "linear_weight", x)
     chosen = arguments.options_for("cross_entropy", skip_ignored=True, return_rows=True, **options)
@@ -148,15 +148,14 @@ class CrossEntropy(TargetOp, name="cross_entropy"):
 
     @classmethod
     def count_results(cls, options: Options) -> int:
-        return 1 + 2 * options.return_stats + 2 * options.return_rows
+        return 1 + 2 * options.return_stats + options.return_rows
 
     @classmethod
     def workspace(cls, shapes: Shapes, options: Options) -> WorkspaceSizes:
         # Smoothing is no scaling of a row's exponentials, and float16 has too little range for any.
         logits = options.label_smoothing > 0 or shapes.dtype == torch.float16
         logits = logits or rounds_tiles(shapes, options)
-        statistics = options.return_stats or options.return_rows
-        return target_workspace(shapes, options, 1, logits, statistics)
+        return target_workspace(shapes, options, 1, logits, options.return_stats)
 
     def prepare(self) -> Tensor:
         inputs, options, V = self.inputs, self.options, self.V
@@ -172,7 +171,7 @@ class CrossEntropy(TargetOp, name="cross_entropy"):
         )
         self.epilogue = Epilogue(
             self.route.problem.sizes.stores_logits,
-            statistics=options.return_stats or options.return_rows,
+            statistics=options.return_stats,
             smoothing_weight=self.terms.smoothing_weight if options.label_smoothing else None,
         )
         return self.counted
@@ -191,21 +190,18 @@ class CrossEntropy(TargetOp, name="cross_entropy"):
     def results(self) -> list[Tensor]:
         stats = self.stats
         results = [self._plain_loss_and_factors[0] if self.is_plain else self.terms.loss(stats)]
-        if stats.entropy is None or stats.argmax is None:
-            return results
-        if self.options.return_stats:
+        if stats.entropy is not None and stats.argmax is not None:
             reduce = Reduction.of(self.counted.to(stats.entropy.dtype), self.options.reduction)
             results += [reduce(stats.entropy), reduce(stats.argmax == self.labels)]
         if self.options.return_rows:
-            argmax = stats.argmax.clamp(0, max(self.V - 1, 0))
-            results += [row.where(self.counted, 0) for row in (stats.logsumexp(self.head), argmax)]
+            results.append(stats.logsumexp(self.head))
         return results
 
     def empty_results(self) -> list[Tensor]:
         options, N = self.options, self.N
         shape = (N,) if options.reduction == "none" else ()
         reduced = [self.empty(*shape) for _ in range(1 + 2 * options.return_stats)]
-        return reduced + [self.empty(N), self.empty(N, dtype=torch.int64)] * options.return_rows
+        return reduced + [self.empty(N)] * options.return_rows
 
     def _write_targets(self, labels: Tensor, factors: Factors, exponentials: Tensor) -> None:
         """z-loss changes the target's entry of the exponentials, which `combine` wrote without."""

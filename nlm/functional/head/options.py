@@ -45,7 +45,7 @@ class Options(NamedTuple):
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     return_stats: bool = False  # the loss also gives its entropy and accuracy
-    return_rows: bool = False  # and last, each row's log-sum-exp and argmax
+    return_rows: bool = False  # and last, each counted row's log-sum-exp
     log: bool = False  # of softmax
     k: int = 0  # ids for each token, given or wanted
     top_k: int | None = None
@@ -55,6 +55,7 @@ class Options(NamedTuple):
     teacher_softcap: float | None = None
     batch_invariant: bool = False  # a token's results do not depend on the rest of the batch
     sampled_backward: float | None = None  # below 1
+    recomputes: bool = False  # forward holds nothing large for backward, whatever the budget
 
 
 class Wanted(NamedTuple):

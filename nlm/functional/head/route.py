@@ -149,10 +149,11 @@ def _possible_plans(op: type["HeadOp"], problem: HeadProblem, options: Options) 
     in_place = not logits or problem.logit_dtype.itemsize == problem.block_dtype.itemsize
     # float16 has too little range for gradients without their loss scale.
     scalar = options.reduction != "none" and problem.dtype != torch.float16
+    holds = not options.recomputes
     possible = {
-        Plan.KEEP_EXPONENTIALS: not logits,
-        Plan.KEEP_LOGITS: logits and in_place,
-        Plan.CHUNKED: scalar and in_place,
+        Plan.KEEP_EXPONENTIALS: holds and not logits,
+        Plan.KEEP_LOGITS: holds and logits and in_place,
+        Plan.CHUNKED: holds and scalar and in_place,
         Plan.RECOMPUTE: True,
     }
     return [plan for plan in op.plans if possible[plan] and any(problem.wanted)]
