@@ -319,10 +319,11 @@ def every_rule():
     """The interpreter runs much that the compiler refuses."""
     from tests.layers.test_cell_rules import FAMILIES, by_pairs
 
-    compiled = []
-    for functions in FAMILIES.values():
-        cell = nlm.Cell(by_pairs(functions), 1, 1 + 2 * len(functions))
-        compiled += trained_layer(functools.partial(nlm.Recurrent, cell), 13, T=1)
+    with compiling_for(H100) as compiled:
+        for functions in FAMILIES.values():
+            count = 1 + 2 * len(functions)
+            layer = nlm.Recurrent(nlm.Cell(by_pairs(functions), 1, count), 1, 13, device="meta")
+            train(layer, meta(1, 2, 1), [meta(1, 2, 13).requires_grad_() for _ in range(count)])
     return facts(compiled)
 
 

@@ -76,7 +76,7 @@ def _traced(layer: Layer, w: Weights) -> tuple[Tensor | None, Advance]:
     weight = w.w_hh.T
     if heads > 1:  # (heads, a head's units, its columns of every gate)
         weight = w.w_hh.unflatten(0, (gates, heads, -1)).permute(1, 3, 0, 2).flatten(2)
-    elif layer.T >= MIN_STEPS_TO_TRANSPOSE:
+    elif layer.T >= MIN_STEPS_TO_TRANSPOSE and not torch.is_grad_enabled():  # which would keep it
         weight = weight.contiguous()
 
     def plus_matmul(addend: Tensor | None, h: Tensor) -> Tensor:
