@@ -2,11 +2,11 @@
 
 import hashlib
 import itertools
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ REFUSED = dict.fromkeys(lowering.MATMULS | {"einsum"}, lowering.SECOND_MATMUL)
 REFUSED |= dict.fromkeys(("item", "tolist", "numpy", "equal", "allclose", "nonzero"), BRANCHES)
 REFUSED |= {f"__{name}__": BRANCHES for name in ("bool", "float", "int", "index", "array")}
 REFUSED["batch_norm"] = MIXES_ROWS
-NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
 class Trace(NamedTuple):
@@ -56,9 +56,8 @@ class _Watch(TorchFunctionMode):
         if name in REFUSED:
             raise Untraceable(f"{name} {REFUSED[name]}")
         # Looking at a held tensor's shape, or transposing it for a matmul, is not yet the fault.
-        if name not in ("__get__", "t") and not self.held.isdisjoint(
-            map(id, (*args, *kwargs.values()))
-        ):
+        uses_held = any(id(each) in self.held for each in (*args, *kwargs.values()))
+        if uses_held and name not in ("__get__", "t"):
             raise Untraceable(f"{name} {lowering.HOLDS_A_TENSOR}")
         return func(*args, **kwargs)
 
