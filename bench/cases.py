@@ -124,6 +124,7 @@ CPU_DEFAULT = [
     replace(_CPU_DECODE, name="cpu-topk-16", op=TOPK, top_k=50),
     *(_step(kind, 64, 256, False, "float32") for kind in GATES),
     *(_layer("cpu-ptb-small", kind, 20, 200, 35, layers=2, dtype="float32") for kind in GATES),
+    _layer("cpu-ptb-small", SLSTM, 20, 200, 35, layers=2, dtype="float32"),
     _layer("cpu-agent", "gru", 64, 128, 64, resets=True, dtype="float32"),
     Case("cpu-swiglu", GATED, 768, 128, 341, "float32"),
     Case("cpu-window", WINDOW, 1024, 128, 256, "float32", bias=True, steps=5),
@@ -159,7 +160,6 @@ CPU_CASES = [
         for N in (1, 16)
     ),
     _layer("cpu-normalised", "lstm", 20, 200, 35, layer_norm=True, dtype="float32"),
-    _layer("cpu-ptb-small", SLSTM, 20, 200, 35, layers=2, dtype="float32"),
 ]
 
 QUICK = {"cpu", "word-lm", "cpu-decode-16", "decode-1", "step-64x256", "step-64x256-graph"}

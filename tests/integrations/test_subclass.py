@@ -65,6 +65,7 @@ def test_it_is_off_by_default_and_can_be_asked_for_later():
     assert type(model[2]) is nlm.GRUCell
 
 
+@pytest.mark.slow
 def test_the_compiler_breaks_its_graph_there_and_is_still_right():
     torch.compiler.reset()
     (plain, ours), x = pair("LSTM"), torch.randn(3, 2, 4)

@@ -138,6 +138,7 @@ def test_values_and_gradients(kernels, family):
             )
 
 
+@pytest.mark.slow
 def test_the_functions_above_use_every_rule(monkeypatch):
     used, plain = set(), lowering.name_of
 
