@@ -62,7 +62,7 @@ def past_the_pipeline(tile):
 @pytest.fixture
 def two_sms():
     """So that a persistent program takes several tiles in turn."""
-    with simulate(dataclasses.replace(SPEC, num_sms=2)):
+    with simulate(SPEC._replace(num_sms=2)):
         yield
 
 
