@@ -214,6 +214,8 @@ class HeadCall(Operands):
         """Only the first: whatever follows it finds the logits built."""
         self.note_use()
         reports, self.reports = self.reports, False
+        if self.settings.graph_break:
+            cause += "; drop graph_break=True, which keeps torch.compile from this loss"
         if reports and self.model_call is None:
             self.settings.report(cause)
         elif reports and self.model_call is not None:

@@ -26,6 +26,7 @@ class Settings:
     strict: bool = False
     sampled_backward: float | None = None
     warned: set[str] = field(default_factory=set)
+    graph_break: bool = False
 
     def report(self, cause: str, what: str = "training step", may_raise: bool = True) -> None:
         """Warn once for each cause, or with `strict` raise."""

@@ -7,11 +7,18 @@ from collections.abc import Callable
 
 import torch
 
+from nlm import torch_private
+
 
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
     """Older compilers trace `torch.compiler.is_exporting()` as true in `torch.compile` too."""
     return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def may_break_graph() -> bool:
+    return torch_private.may_break_graph()
 
 
 @torch.compiler.assume_constant_result

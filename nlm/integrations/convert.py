@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from nlm.deferred.products import vocabulary_of
 from nlm.deferred.settings import Settings
 from nlm.functional.head.arguments import budget_in_bytes, check_sample_fraction
-from nlm.integrations import heads, huggingface, loss_module, trl_head
+from nlm.integrations import heads, huggingface, loss_module, named_heads, trl_head
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
 from nlm.layers.deferred import DeferredLinear
 from nlm.layers.recurrent import GRU, LSTM, RNN
@@ -44,21 +45,27 @@ def convert(
     memory_budget: int | str | None = None,
     strict: bool | _Default = KEEP,
     sampled_backward: float | None | _Default = KEEP,
+    graph_break: bool | _Default = KEEP,
 ) -> M:
     """Move `model` to nlm's layers, in place, and return it.
 
-    torch.nn's recurrent layers and cells become nlm's. `head` is an `nn.Linear` of the model, its
-    name, or several, and each becomes a `DeferredLinear`. A Hugging Face model needs no `head`: it
-    defers its logits in every call that has labels. `memory_budget` and `sampled_backward` go to
-    `linear_cross_entropy`. Modules stay the same objects, with their parameters, hooks and mode.
+    torch.nn's recurrent layers and cells become nlm's. `head` is the model's output layer, its
+    name, or several. An `nn.Linear` becomes a `DeferredLinear`. Any other keeps its own forward, in
+    which the `F.linear` or matmul onto the vocabulary is deferred. A Hugging Face model needs no
+    `head`: it defers its logits in every call that has labels. `memory_budget` and
+    `sampled_backward` go to `linear_cross_entropy`. Modules stay the same objects, with their
+    parameters, hooks and mode.
+
+    With `graph_break`, `torch.compile` ends its graph at the head, unless `fullgraph=True` forbids
+    that. The layers before the head stay compiled, and the loss runs on deferred logits.
 
     The "nlm" logger tells what was changed, and warns of what was left. With `strict`, anything
     that would be left raises `ValueError` and nothing is changed, and a training step that is not
     fused raises `RuntimeError`. It cannot see a step that never calls `head`, as in
     `F.linear(hidden, head.weight)`.
 
-    `strict` and `sampled_backward` start off. A later call keeps each setting that it leaves out,
-    and `strict=False` or `sampled_backward=None` switches one off again.
+    `strict`, `sampled_backward` and `graph_break` start off. A later call keeps each setting that
+    it leaves out, and `False`, or `sampled_backward=None`, switches one off again.
 
     >>> model = convert(nn.Sequential(nn.LSTM(8, 32), nn.Linear(32, 100)), head="1")
     >>> [type(module) for module in model]
@@ -73,23 +80,25 @@ def convert(
         given["strict"] = bool(strict)
     if sampled_backward is not KEEP:
         given["sampled_backward"] = check_sample_fraction(sampled_backward)
+    if graph_break is not KEEP:
+        given["graph_break"] = bool(graph_break)
     chosen = _heads_of(model, head)
     changes: dict[str, Callable[[], None]] = {}
     left, has_head = [], False
     for path, module in model.named_modules():
         name = f"{path or 'the model'} ({type(module).__name__})"
         if issubclass(type(module), tuple(OURS)):
-            why, change = _why_not(module, OURS), functools.partial(_swap, module)
-        elif module in chosen or type(module) in (loss_module.THEIRS, *HEADS.values()):
-            why, change = _why_not(module, HEADS), functools.partial(_fuse, module, given)
+            why, change = _why_not(module), functools.partial(_swap, module)
+        elif module in chosen or _is_head(module):
+            why, change = _why_replaced(module), functools.partial(_fuse, module, given)
             has_head = True
         elif huggingface.has_head(module):
             why, change = huggingface.why_not(module), functools.partial(_fuse, module, given)
             own = module.get_output_embeddings()
-            if own in chosen and not heads.why_not(own):  # it needs no labels, and may be resized
-                why = None
-            elif why and chosen:
-                continue
+            if why and chosen and why != huggingface.LIGER:
+                if own not in chosen or heads.why_not(own):
+                    continue
+                why = None  # it needs no labels, and may be resized
             has_head = True
         else:
             continue
@@ -105,7 +114,7 @@ def convert(
     for text in left:
         log.warning("nlm left %s", text)
     if has_head and trl_head.is_bypassed():
-        log.warning("TRL's trainers go past the model's head; nlm.patch_trl() makes them use nlm")
+        log.warning(trl_head.ADVICE)
     if not has_head and (likely := heads.likely_heads(model)):
         advice = " or ".join(f"head={name!r}" for name in likely)
         log.warning("nlm has fused no loss; to fuse this model's, convert it with %s", advice)
@@ -126,19 +135,39 @@ def _heads_of(model: nn.Module, given: Any) -> list[nn.Module]:
             likely = " or ".join(map(repr, heads.likely_heads(model)))
             advice = f"; its head may be {likely}" if likely else ""
             raise ValueError(f"head is {head!r}, which is no module of the model{advice}")
-        linears = heads.linears_of(module) or [module]
-        if not isinstance(linears[0], nn.Linear):
-            raise TypeError(f"head is a {type(module).__name__}, and must be an nn.Linear")
-        found += linears
+        for layer in heads.layers_of(module):
+            if not _may_be_head(layer):
+                raise TypeError(
+                    f"head is a {type(layer).__name__}, and must be an nn.Linear, or a module "
+                    "with parameters whose forward multiplies by one"
+                )
+            # An adapter's base layer is the head again once they are merged.
+            found += [layer, *(m for name, m in layer.named_children() if name == "base_layer")]
     return found
 
 
-def _why_not(module: nn.Module, ours: dict[type[nn.Module], type[nn.Module]]) -> str | None:
-    if type(module) not in (*ours, *ours.values()):
+def _may_be_head(module: nn.Module) -> bool:
+    """A Hugging Face model is none, and nor are torch.nn's other layers."""
+    theirs = type(module).__module__.startswith("torch.nn.modules.")
+    other = theirs and not isinstance(module, nn.Linear | nn.Sequential)
+    other |= isinstance(module, nn.RNNBase | nn.RNNCellBase) or huggingface.has_head(module)
+    return not other and vocabulary_of(module) is not None
+
+
+def _is_head(module: nn.Module) -> bool:
+    """Whether it is one without being named in this call."""
+    is_loss = type(module) in (loss_module.THEIRS, loss_module.LinearCrossEntropyLoss)
+    return is_loss or (named_heads.is_named(module) and not huggingface.has_head(module))
+
+
+def _why_replaced(module: nn.Module) -> str | None:
+    return "its forward has been replaced" if "forward" in vars(module) else None
+
+
+def _why_not(module: nn.Module) -> str | None:
+    if type(module) not in (*OURS, *OURS.values()):
         return "it is a subclass; if a parametrization or FSDP made it one, convert before that"
-    if "forward" in vars(module):
-        return "its forward has been replaced"
-    return None
+    return _why_replaced(module)
 
 
 def _swap(module: nn.Module) -> None:
@@ -153,7 +182,9 @@ def _fuse(module: Any, given: dict[str, Any]) -> None:
     """A second call keeps the settings that it does not give."""
     if huggingface.has_head(module):
         huggingface.fuse(module)
+    elif type(module) in (loss_module.THEIRS, loss_module.LinearCrossEntropyLoss):
+        module.__class__ = loss_module.LinearCrossEntropyLoss
     else:
-        module.__class__ = HEADS.get(type(module), type(module))
-    old = getattr(module, "_nlm", None) or Settings()
+        named_heads.defer(module)
+    old = vars(module).get("_nlm") or Settings()
     module._nlm = dataclasses.replace(old, warned=set(old.warned), **given)

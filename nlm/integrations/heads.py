@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from nlm import torch_private
-from nlm.deferred.linear import deferred_linear
+from nlm.deferred.head import may_break_graph, run_head, uncompiled
 from nlm.deferred.settings import ModelCall, Settings
 from nlm.layers.deferred import DeferredLinear
 
@@ -28,9 +28,16 @@ _open_calls: Counter[nn.Module] = Counter()  # on each head, in all threads
 _lock = threading.Lock()
 
 
-def _forward(head: nn.Module, input: Tensor) -> Tensor:
+def _forward(head: nn.Module, graph_break: bool, *args: Any, **kwargs: Any) -> Any:
     """It stands in for the head's own while any thread defers that head."""
-    return _thread.forwards.get(head, type(head).forward)(head, input)
+    if graph_break and may_break_graph():
+        return uncompiled(_run, head, args, kwargs)
+    return _run(head, args, kwargs)
+
+
+def _run(head: nn.Module, args: tuple, kwargs: dict) -> Any:
+    deferred = _thread.forwards.get(head)
+    return deferred(args, kwargs) if deferred else type(head).forward(head, *args, **kwargs)
 
 
 def _is_replaced(head: nn.Module) -> bool:
@@ -43,18 +50,18 @@ def is_linear(module: Any) -> bool:
     return type(module).forward in (nn.Linear.forward, DeferredLinear.forward)
 
 
-def linears_of(head: nn.Module) -> list[nn.Module]:
+def layers_of(head: Any) -> list[nn.Module]:
     """The head itself, or what FSDP1 or PEFT's `modules_to_save` calls in its place."""
-    wraps = type(head).__name__ in ("FullyShardedDataParallel", "ModulesToSaveWrapper")
-    return [each for each in (head.modules() if wraps else [head]) if is_linear(each)]
+    if type(head).__name__ == "FullyShardedDataParallel":
+        return layers_of(head.module)
+    if type(head).__name__ == "ModulesToSaveWrapper":
+        copies = head.modules_to_save.values()
+        return [layer for each in (head.original_module, *copies) for layer in layers_of(each)]
+    return [head]
 
 
 def why_not(head: nn.Module) -> str | None:
-    """Why the head may compute something else than x Wᵀ + b."""
-    if not (linears := linears_of(head)):
-        kind = type(head)
-        return f"its head is a {kind.__module__}.{kind.__name__}, and no plain nn.Linear"
-    if any(_is_replaced(each) for each in linears):
+    if any(_is_replaced(each) for each in layers_of(head)):
         return "its head's forward has been replaced"
     return None
 
@@ -62,14 +69,14 @@ def why_not(head: nn.Module) -> str | None:
 def likely_heads(model: nn.Module) -> list[str]:
     """The names of linear layers that are as wide as the model's largest embedding is long."""
     sizes = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
-    widths = {name: m.out_features for name, m in model.named_modules() if type(m) is nn.Linear}
+    widths = {name: m.out_features for name, m in model.named_modules() if isinstance(m, nn.Linear)}
     named = [name for name, width in widths.items() if width == max(sizes, default=None)]
     return named or [name for name in list(widths)[-1:] if widths[name] >= LEAST_VOCABULARY]
 
 
 def is_deferring(head: nn.Module) -> bool:
     """Whether an outer call in this thread has put `deferring` on it already."""
-    return any(each in _thread.forwards for each in linears_of(head))
+    return any(each in _thread.forwards for each in layers_of(head))
 
 
 def _is_freed_early(model: nn.Module, head: nn.Module) -> bool:
@@ -79,29 +86,29 @@ def _is_freed_early(model: nn.Module, head: nn.Module) -> bool:
         return False
     kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
     units = (each for each in model.modules() if isinstance(each, kinds) and each is not model)
-    return any(head in unit.modules() for unit in units)
+    return any(not {*head.modules()}.isdisjoint(unit.modules()) for unit in units)
 
 
 @contextmanager
 def deferring(model: Any, settings: Settings, call: ModelCall) -> Iterator[None]:
     """The head's class stays as it is, and it is called as ever, with its hooks. Other threads
     get its usual logits meanwhile."""
-    linears, outer = linears_of(model.get_output_embeddings()), _thread.forwards
-    options: dict[str, Any] = {"settings": settings, "model_call": call}
-    _thread.forwards = outer | {
-        each: functools.partial(deferred_linear, **options, copies=_is_freed_early(model, each))
-        for each in linears
-    }
+    layers, outer = layers_of(model.get_output_embeddings()), _thread.forwards
+    _thread.forwards = dict(outer)
+    for each in layers:
+        own = nn.Linear.forward if is_linear(each) else type(each).forward
+        given = (each, own, settings, call, _is_freed_early(model, each))
+        _thread.forwards[each] = functools.partial(run_head, *given)
     with _lock:
-        _open_calls.update(linears)
-        for each in linears:
-            each.forward = functools.partial(_forward, each)
+        _open_calls.update(layers)
+        for each in layers:
+            each.forward = functools.partial(_forward, each, settings.graph_break)
     try:
         yield
     finally:
         call.open, _thread.forwards = False, outer
         with _lock:
-            for each in linears:
+            for each in layers:
                 _open_calls[each] -= 1
                 if not _open_calls[each]:
                     del _open_calls[each], each.forward

@@ -1,11 +1,13 @@
 """A Hugging Face model whose logits are deferred in every call that has labels.
 
 The model's own forward runs, and takes its own loss. Under `torch.compile`, which cannot trace
-deferred logits, `recorder.py` takes their place.
+deferred logits, either the graph breaks at the head or `recorder.py` takes their place.
 """
 
+import contextlib
 import functools
 import inspect
+import logging
 import sys
 from typing import Any
 
@@ -13,15 +15,18 @@ import torch
 from torch import nn
 
 from nlm import torch_private
-from nlm.deferred.linear import NOT_IN_THIS_TORCH
+from nlm.deferred.head import BREAK_THE_GRAPH, NOT_IN_THIS_TORCH, may_break_graph, uncompiled
 from nlm.deferred.settings import ModelCall, Settings
 from nlm.functional.exporting import is_exporting
-from nlm.integrations import heads, recorder
-from nlm.layers.deferred import DeferredLinear
+from nlm.integrations import heads, named_heads, recorder
 
 NO_LABELS = (
-    "it was given no labels, which Trainer's label smoothing and compute_loss_func remove; "
-    "convert it with head= to defer every call"
+    "it was given no labels, as by Trainer's label smoothing and compute_loss_func, and by TRL's "
+    "CPO, ORPO, OnlineDPO and GKD; convert it with head= to defer every call"
+)
+LIGER = (
+    "Liger has replaced its forward, and takes the loss itself; give Liger's patch "
+    "fused_linear_cross_entropy=False, in Trainer through liger_kernel_config"
 )
 
 
@@ -38,7 +43,13 @@ def takes_labels(model: nn.Module) -> bool:
     return any(each.name == "labels" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
+def is_ligers(forward: Any) -> bool:
+    return str(getattr(forward, "__module__", "")).startswith("liger_kernel.")
+
+
 def why_not(model: Any) -> str | None:
+    if is_ligers(model.forward):
+        return LIGER
     if not takes_labels(model):
         return "its forward takes no labels; name its head with head="
     if "forward" in vars(model):
@@ -46,35 +57,60 @@ def why_not(model: Any) -> str | None:
     return heads.why_not(model.get_output_embeddings())
 
 
-def _forward(model: Any, plain: Any, labelled: bool, args: tuple, kwargs: dict) -> Any:
+def _defers(model: Any, labelled: bool) -> bool:
+    """Whether this call is to defer its head. It reports a training step that cannot."""
     head, settings = model.get_output_embeddings(), model._nlm
     training, compiling = model.training and torch.is_grad_enabled(), torch.compiler.is_compiling()
-    if is_exporting() and not labelled:
-        return plain(model, *args, **kwargs)
-    if not labelled and any(isinstance(m, DeferredLinear) for m in heads.linears_of(head)):
-        return plain(model, *args, **kwargs)
+    if not labelled and (is_exporting() or any(map(named_heads.is_named, heads.layers_of(head)))):
+        return False
     # Evaluation reads the logits, and here they could not be built later.
     if not training and (not labelled or compiling or torch_private.is_under_fsdp(head)):
-        return plain(model, *args, **kwargs)
+        return False
     if compiling and not torch_private.CAN_DEFER:
         if settings.strict:
             settings.report(NOT_IN_THIS_TORCH)
-        return plain(model, *args, **kwargs)
+        return False
     if recorder.is_recording(head) if compiling else heads.is_deferring(head):
-        return plain(model, *args, **kwargs)
+        return False
     cause = heads.why_not(head) if labelled else NO_LABELS
-    if cause := cause or (recorder.why_not(model) if compiling else None):
-        if training:
-            settings.report(cause)
-        return plain(model, *args, **kwargs)
+    if compiling and not cause and (cause := recorder.why_not(model)):
+        cause = f"{cause}; {BREAK_THE_GRAPH}"
+    if cause and training:
+        settings.report(cause)
+    return not cause
 
-    if compiling:
-        return recorder.run(head, settings, plain, (model, *args), kwargs)
-    with heads.deferring(model, settings, call := ModelCall(reports=training)):
+
+def _open(model: Any, labelled: bool) -> tuple[contextlib.ExitStack, ModelCall]:
+    stack, call = contextlib.ExitStack(), ModelCall(reports=False)
+    if _defers(model, labelled):
+        call.reports = model.training and torch.is_grad_enabled()
+        stack.enter_context(heads.deferring(model, model._nlm, call))
+    return stack, call
+
+
+def _deferred(model: Any, plain: Any, labelled: bool, args: tuple, kwargs: dict) -> Any:
+    """Of what this calls, the compiler is to see only the model's own forward."""
+    stack, call = uncompiled(_open, model, labelled)
+    try:
         output = plain(model, *args, **kwargs)
-    if training and not call.used:
-        settings.report("its loss did not come from its head")
+    finally:
+        uncompiled(stack.close)
+    if call.reports and not call.used:
+        uncompiled(model._nlm.report, "its loss did not come from its head")
     return output
+
+
+_deferred_outside_graph = torch_private.disable_compiler(_deferred, recursive=False)
+
+
+def _forward(model: Any, plain: Any, labelled: bool, args: tuple, kwargs: dict) -> Any:
+    if labelled and model._nlm.graph_break and may_break_graph():
+        return _deferred_outside_graph(model, plain, labelled, args, kwargs)
+    if not torch.compiler.is_compiling():
+        return _deferred(model, plain, labelled, args, kwargs)
+    if not _defers(model, labelled):
+        return plain(model, *args, **kwargs)
+    return recorder.run(model.get_output_embeddings(), model._nlm, plain, (model, *args), kwargs)
 
 
 @functools.cache
@@ -102,12 +138,18 @@ def _fused_class(base: Any) -> type:
         old = self.get_output_embeddings()
         result = base.set_output_embeddings(self, *args, **kwargs)
         new: Any = self.get_output_embeddings()
-        if type(new) is nn.Linear and isinstance(old, DeferredLinear):
-            new.__class__ = DeferredLinear
+        if type(new) is nn.Linear and named_heads.is_named(old):
+            named_heads.defer(new)
             vars(new)["_nlm"] = old._nlm
         return result
 
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        if name == "forward" and is_ligers(value):
+            logging.getLogger("nlm").warning("nlm no longer fuses %s: %s", base.__name__, LIGER)
+        base.__setattr__(self, name, value)
+
     members = {
+        "__setattr__": set_attribute,
         "set_output_embeddings": set_output_embeddings,
         "forward": functools.wraps(plain)(forward),  # Trainer reads the signature
         "loss_function": property(loss_function, usual.fset) if records else usual,

@@ -16,6 +16,7 @@ from torch.nn.functional import linear, pad
 
 from nlm import torch_private
 from nlm.common.pytree import tree_map_only
+from nlm.deferred.head import BREAK_THE_GRAPH
 from nlm.deferred.settings import Settings
 from nlm.functional import linear_cross_entropy
 from nlm.functional.checks import PLAIN
@@ -82,7 +83,8 @@ def run(head: Any, settings: Settings, forward: Callable, args: tuple, kwargs: d
     finally:
         torch_private.replace_forward_hooks(head, None, None)
     if recording.cause or not recording.fused:
-        settings.report(recording.cause or "its loss did not come from its head")
+        cause = recording.cause and f"{recording.cause}; {BREAK_THE_GRAPH}"
+        settings.report(cause or "its loss did not come from its head")
     return _without_records(output)
 
 

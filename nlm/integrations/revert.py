@@ -3,8 +3,9 @@
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
-from nlm.integrations import recorder
+from nlm.integrations import named_heads, recorder
 from nlm.integrations.convert import HEADS, OURS
 
 THEIRS = {ours: theirs for theirs, ours in (OURS | HEADS).items()}
@@ -45,7 +46,7 @@ def _is_ours(module: nn.Module) -> bool:
 
 
 def _plain_class(module: nn.Module) -> type | None:
-    kind = type(module)
+    kind = type_before_parametrizations(module) if named_heads.is_named(module) else type(module)
     return kind.__bases__[0] if "_nlm" in vars(kind) else THEIRS.get(kind)
 
 
@@ -62,7 +63,9 @@ def _why_not(module: Any) -> str | None:
 
 
 def _restore(module: Any) -> None:
-    module.__class__, attributes = _plain_class(module), vars(module)
+    kind, attributes = _plain_class(module), vars(module)
+    assert kind is not None
+    named_heads.set_class(module, kind)
     attributes.pop("_nlm", None)
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
         for name in ("cell", *OPTIONS):

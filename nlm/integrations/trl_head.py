@@ -1,24 +1,34 @@
-"""`nlm.patch_trl`: TRL's trainers score through `linear_logprobs`, in place of its chunked head."""
+"""`nlm.patch_trl`: TRL's trainers take nlm's ops in place of its chunked ones."""
 
+import importlib
 import inspect
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nlm.common.gemm import acc_dtype
-from nlm.functional import linear_cross_entropy, linear_logprobs
+from nlm.functional import linear_cross_entropy, linear_kl_div, linear_logprobs
 from nlm.functional.head.arguments import budget_in_bytes
 from nlm.functional.wiring import autocast_dtype, op_scope
 
 TESTED, MODULE, NAME = "1.20", "trl.trainer.utils", "_ChunkedLogProbFunction"
 STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+DISTILLATION, DISTILLER = "trl.trainer.distillation_trainer", "DistillationTrainer"
+DIVERGENCE = "ChunkedDivergenceFunction"
+ADVICE = (
+    "TRL's SFT, DPO, KTO, GRPO, RLOO, GMPO and distillation trainers go past the model's head, and "
+    "need nlm.patch_trl(); its CPO, ORPO, OnlineDPO and GKD need nlm.convert(model, head=...)"
+)
 
 
 def patch_trl(*, memory_budget: int | str | None = None) -> None:
-    """Make TRL's SFT, DPO, KTO and GRPO trainers score through nlm, for every model in the process.
+    """Make TRL's chunked losses run on nlm, for every model in the process.
+
+    That serves its SFT, DPO, KTO, GRPO, RLOO, GMPO and distillation trainers.
 
     A call that nlm does not serve goes to TRL's own code, with one warning. A release of TRL whose
     head has another interface raises `RuntimeError`.
@@ -28,17 +38,19 @@ def patch_trl(*, memory_budget: int | str | None = None) -> None:
     import trl
     import trl.trainer.utils as utils
 
-    budget, theirs = budget_in_bytes(memory_budget), getattr(utils, NAME, None)
-    theirs = theirs.theirs if isinstance(theirs, _Head) else theirs
-    forward = getattr(theirs, "forward", lambda: None)
-    outputs = getattr(inspect.getmodule(forward), "OPTIONAL_OUTPUTS", None)
-    names = [list(inspect.signature(each).parameters)[1:] for each in (forward, _Head.apply)]
-    if names[0] != names[1] or outputs != STATISTICS:
+    budget, theirs = budget_in_bytes(memory_budget), _Head.original_in(utils, NAME)
+    outputs = theirs and getattr(inspect.getmodule(theirs.forward), "OPTIONAL_OUTPUTS", None)
+    if outputs != STATISTICS:
         raise RuntimeError(
             f"TRL {trl.__version__} has another head than {TESTED}, which nlm knows; install "
             f"trl=={TESTED}.*, or leave out nlm.patch_trl()"
         )
     setattr(utils, NAME, _Head(theirs, budget))
+    distillation = importlib.import_module(DISTILLATION) if hasattr(trl, DISTILLER) else None
+    if theirs := _Divergence.original_in(distillation, DIVERGENCE):
+        setattr(distillation, DIVERGENCE, _Divergence(theirs, budget))
+    elif distillation:
+        warnings.warn(f"nlm leaves {DISTILLER} to TRL: its loss is not {TESTED}'s", stacklevel=2)
 
 
 def is_bypassed() -> bool:
@@ -47,13 +59,32 @@ def is_bypassed() -> bool:
     return "trl" in sys.modules and not patched
 
 
-class _Head:
-    """It stands in for TRL's autograd Function."""
+class _StandIn:
+    """For one of TRL's autograd Functions."""
+
+    apply: Callable[..., Any]
 
     def __init__(self, theirs: Any, budget: int | None) -> None:
         self.theirs, self.budget = theirs, budget
         self.warned: set[str] = set()
 
+    @classmethod
+    def original_in(cls, module: Any, name: str) -> Any:
+        """TRL's Function, if it has the arguments of this class's `apply`."""
+        theirs = getattr(module, name, None)
+        theirs = theirs.theirs if isinstance(theirs, cls) else theirs
+        both = (getattr(theirs, "forward", lambda: None), cls.apply)
+        names = [list(inspect.signature(each).parameters)[1:] for each in both]
+        return theirs if names[0] == names[1] else None
+
+    def leave(self, cause: str, *args: Any) -> Any:
+        if cause not in self.warned:
+            warnings.warn(f"nlm leaves this scoring to TRL: {cause}", stacklevel=3)
+            self.warned.add(cause)
+        return self.theirs.apply(*args)
+
+
+class _Head(_StandIn):
     def apply(
         self,
         hidden: Tensor,
@@ -70,24 +101,74 @@ class _Head:
     ) -> tuple[Tensor | None, ...]:
         cap = final_logit_softcapping
         if cause := _why_not(weight, logit_scale, support_ids, score_ids):
-            if cause not in self.warned:
-                warnings.warn(f"nlm leaves this scoring to TRL: {cause}", stacklevel=2)
-                self.warned.add(cause)
-            return self.theirs.apply(
-                hidden, weight, bias, targets, temperature, chunk_size, cap, logit_scale, outputs,
-                support_ids, score_ids,
+            return self.leave(
+                cause, hidden, weight, bias, targets, temperature, chunk_size, cap, logit_scale,
+                outputs, support_ids, score_ids,
             )  # fmt: skip
-        dtype = autocast_dtype(hidden) or hidden.dtype
-        # TRL's logits are cap · tanh(scale · z / cap) / temperature.
-        head = {
-            "linear_bias": None if bias is None else bias.to(dtype),
-            "temperature": temperature / logit_scale,
-            "softcap": None if cap is None else cap / logit_scale,
-            "memory_budget": self.budget,
-        }
-        operands = (hidden.to(dtype), weight.to(dtype), targets)
+        x, weight, head = _as_ours(hidden, weight, bias, temperature, logit_scale, cap, self.budget)
         with op_scope("trl_head", hidden):
-            return _score(operands, head, outputs)
+            return _score((x, weight, targets), head, outputs)
+
+
+class _Divergence(_StandIn):
+    def apply(
+        self,
+        student_hidden: Tensor,
+        student_weight: Tensor,
+        student_bias: Tensor | None,
+        teacher_hidden: Tensor,
+        teacher_weight: Tensor,
+        teacher_bias: Tensor | None,
+        beta: float,
+        temperature: float = 1.0,
+        student_logit_scale: float = 1.0,
+        student_final_logit_softcapping: float | None = None,
+        teacher_logit_scale: float = 1.0,
+        teacher_final_logit_softcapping: float | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's divergence, and the student's entropy."""
+        student = (student_hidden, student_weight, student_bias)
+        teacher = (teacher_hidden, teacher_weight, teacher_bias)
+        scale, cap = student_logit_scale, student_final_logit_softcapping
+        its_scale, its_cap = teacher_logit_scale, teacher_final_logit_softcapping
+        if cause := _why_not(student_weight, scale) or _why_not(teacher_weight, its_scale):
+            options = (beta, temperature, scale, cap, its_scale, its_cap)
+            return self.leave(cause, *student, *teacher, *options)
+        x, weight, head = _as_ours(*student, temperature, scale, cap, self.budget)
+        its_x, its_weight, its = _as_ours(*teacher, temperature, scale, its_cap, self.budget)
+        its_bias = its["linear_bias"]
+        if (ratio := its_scale / scale) != 1:  # the two heads share the student's temperature
+            its_x, its_bias = its_x * ratio, None if its_bias is None else its_bias * ratio
+        kind = {0: "forward", 1: "reverse"}.get(beta, "jensen-shannon")  # type: ignore[call-overload]
+        with op_scope("trl_divergence", x):
+            with torch.no_grad():
+                ids = x.new_zeros(len(x), dtype=torch.int64)
+                entropy = linear_logprobs(x, weight, ids, **head).entropy
+            divergence = linear_kl_div(
+                x, weight, its_x, its_weight, teacher_bias=its_bias, teacher_softcap=its["softcap"],
+                divergence=kind, beta=None if beta in (0, 1) else beta, reduction="none", **head,
+            )  # fmt: skip
+        return divergence, entropy
+
+
+def _as_ours(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    temperature: float,
+    scale: float,
+    cap: float | None,
+    budget: int | None,
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """TRL's logits are cap · tanh(scale · z / cap) / temperature."""
+    dtype = autocast_dtype(hidden) or hidden.dtype
+    options = {
+        "linear_bias": None if bias is None else bias.to(dtype),
+        "temperature": temperature / scale,
+        "softcap": None if cap is None else cap / scale,
+        "memory_budget": budget,
+    }
+    return hidden.to(dtype), weight.to(dtype), options
 
 
 def _why_not(weight: Tensor, scale: float, *ids: Tensor | None) -> str | None:

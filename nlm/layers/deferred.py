@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nlm import torch_private
-from nlm.deferred.linear import deferred_linear
+from nlm.deferred.head import call_head
 from nlm.deferred.settings import Settings
 from nlm.functional.exporting import NotScriptable
 from nlm.functional.head.arguments import budget_in_bytes, check_sample_fraction
@@ -43,4 +42,4 @@ class DeferredLinear(NotScriptable, nn.Linear):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        return deferred_linear(self, input, self._nlm, None, torch_private.is_under_fsdp(self))
+        return call_head(self, nn.Linear.forward, (input,), {})
