@@ -6,7 +6,7 @@ from typing import Any
 
 from nlm.bench.case import Case
 from nlm.bench.ops import OPS
-from nlm.bench.ops.converted import CAUSAL, DISTILLATION, ENTROPY
+from nlm.bench.ops.converted import CAUSAL, DISTILLATION, ENTROPY, NANOGPT
 from nlm.bench.ops.head import DECODING, KL, LOGPROBS, LOSS, SAMPLE, SOFTMAX, TOPK
 from nlm.bench.ops.mixing import GATED, SCAN, WINDOW
 from nlm.bench.ops.recurrent import GATES, STEPS
@@ -21,7 +21,7 @@ def is_launch_bound(case: Case) -> bool:
     """Whether the host may take as long as a GPU. Some work cannot be captured."""
     work = OPS[case.op].work(case)
     small = case.op in (*STEPS, *DECODING) or (work.flops < 1e10 and work.bytes < 1e8)
-    return small and not case.packed and case.op != CAUSAL
+    return small and not case.packed and case.op not in (CAUSAL, NANOGPT)
 
 
 def both_ways(*cases: Case) -> list[Case]:
@@ -73,6 +73,8 @@ _FILTERS: list[tuple[str, str, dict[str, Any]]] = [
 ]
 _STEP_SIZES = [(B, H) for B in (1, 64) for H in (256, 1024)]
 
+_NANOGPT = Case("nanogpt", NANOGPT, 12, 768, 50_304, "float32", steps=1024, layers=12, compiled=True)
+
 _MAIN = both_ways(
     Case("llama3-8b", LOSS, 4096, 4096, 128_256),
     Case("gemma2-2b", LOSS, 8192, 2304, 256_000, softcap=30.0),
@@ -83,6 +85,7 @@ _MAIN = both_ways(
     Case("finetune-frozen", LOSS, 8192, 4096, 128_256, ignored=0.6, frozen=True),
     *_LAYERS,
     Case("llama-270m", CAUSAL, 8, 640, 262_144, steps=1024, layers=18),
+    replace(_NANOGPT, autocast=True),
     Case("lstm-lm", TRAIN, 64, 1024, 33_278, steps=128, layers=2),
     *(_decode(name, op, N, **filters) for name, op, filters in _FILTERS[:3] for N in (1, 16, 64)),
     *(_step(kind, B, H, backward=False) for kind in GATES for B, H in _STEP_SIZES),
@@ -105,7 +108,7 @@ HEADLINE_CASES = [
     _NAMED[name]
     for name in (
         *("llama3-8b", "flashrnn-float16-lstm", "gpt2", "lstm-step-64x256", "sample-1"),
-        *("llama-270m", "lstm-step-64x256-graph", "sample-1-graph"),
+        *("llama-270m", "nanogpt", "lstm-step-64x256-graph", "sample-1-graph"),
         *("flashrnn-float16-lstm-forward", "flashrnn-lstm"),
     )
 ]
@@ -151,6 +154,7 @@ CPU_CASES = [
     _layer("cpu-token", "lstm", 1, 256, 1, backward=False, dtype="float32"),
     *(_step(kind, 1, 256, False, "float32") for kind in GATES),
     replace(_CPU, name="cpu-nanogpt", features=512),
+    replace(_NANOGPT, name="cpu-nanogpt-compiled", rows=8, features=128, steps=256, layers=1),
     Case("cpu-gpt2", LOSS, 4096, 768, 50_257, "float32"),
     _CPU_BFLOAT16,
     *(
@@ -164,7 +168,7 @@ CPU_CASES = [
 QUICK = {"cpu", "word-lm", "cpu-decode-16", "decode-1", "step-64x256", "step-64x256-graph"}
 # Compiling takes longer than all the timing, so a default run does it for these alone.
 COMPILED_BY_DEFAULT = {"llama3-8b", "gemma2-2b", "gpt2", "word-lm", "sample-1-graph"}
-COMPILED_BY_DEFAULT |= {"swiglu", "window"}
+COMPILED_BY_DEFAULT |= {"swiglu", "window", "nanogpt", "cpu-nanogpt-compiled"}
 
 
 def shrink(case: Case) -> Case:

@@ -175,15 +175,13 @@ def replace_forward_hooks(
 
 def may_break_graph() -> bool:
     """Whether the compiler, which is tracing, allows a break. `fullgraph=True` does not."""
-    path, known = "_dynamo.symbolic_convert.InstructionTranslator.current_tx", set(lost)
-    cost = "compiled models build their logits"
-    tracer = _find(path, cost, lambda: None)()
-    if tracer is not None:
-        forbidden = [_find("one_graph", cost, True, tracer)]
-        forbidden.append(_find("error_on_graph_break", cost, True, tracer))
+    cost, known = "compiled models build their logits", set(lost)
+    tracer = _find("_dynamo.symbolic_convert.InstructionTranslator.current_tx", cost, lambda: None)()
+    forbidden = tracer is None or _find("one_graph", cost, True, tracer)
+    forbidden = forbidden or _find("error_on_graph_break", cost, True, tracer)
     if missing := {name: lost[name] for name in lost if name not in known}:
         _warn(missing)
-    return tracer is not None and not any(forbidden)
+    return not forbidden
 
 
 def add_flop_formulas(formulas: dict[Any, Callable]) -> None:

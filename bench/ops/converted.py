@@ -1,4 +1,4 @@
-"""Steps after `nlm.convert` and without it: a Hugging Face model's, and two of post-training."""
+"""Steps after `nlm.convert` and without it: two whole models', and two of post-training."""
 
 import functools
 from collections.abc import Iterable
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, kl_div
+from torch.nn.functional import cross_entropy, gelu, kl_div, layer_norm, linear
 
 import nlm
-from nlm.bench.case import Case, Forward, Judge, Op, Tensors, Values, Work
+from nlm.bench.case import COMPILED, Case, Forward, Judge, Op, Peer, Tensors, Values, Work
 from nlm.bench.check import against, widen
 from nlm.bench.ops import head
 from nlm.bench.ops.head import KL, LOSS
@@ -18,7 +18,7 @@ from nlm.bench.ops.head_check import PIECE
 from nlm.common.gemm import acc_dtype
 
 CAUSAL, ENTROPY, DISTILLATION = "causal_lm", "entropy_bonus", "distillation"
-HEAD_SIZE = 64
+NANOGPT, HEAD_SIZE = "nanogpt", 64
 
 
 def _shapes(case: Case) -> dict[str, tuple[int, ...]]:
@@ -34,13 +34,22 @@ def _shapes(case: Case) -> dict[str, tuple[int, ...]]:
     return {"embed_tokens": (case.width, D), "norm": (D,), **each}
 
 
+def _gpt_shapes(case: Case) -> dict[str, tuple[int, ...]]:
+    D = case.features
+    layer = {"norm1": (D,), "qkv": (3 * D, D), "out": (D, D)}
+    layer |= {"norm2": (D,), "up": (4 * D, D), "down": (D, 4 * D)}
+    each = {f"{n}.{name}": shape for n in range(case.layers) for name, shape in layer.items()}
+    return {"tokens": (case.width, D), "positions": (case.steps, D), "norm": (D,), **each}
+
+
 def inputs(case: Case, values: Values) -> Tensors:
     def weight(shape: tuple[int, ...]) -> Tensor:
         if len(shape) == 1:
             return values.leaf(0.5 + values.uniform(*shape))
         return values.normal(*shape, scale=shape[1] ** -0.5)
 
-    weights = {name: weight(shape) for name, shape in _shapes(case).items()}
+    shapes = _gpt_shapes(case) if case.op == NANOGPT else _shapes(case)
+    weights = {name: weight(shape) for name, shape in shapes.items()}
     return {"ids": values.ids(case.width, case.rows, case.steps)} | weights
 
 
@@ -94,7 +103,7 @@ def judge(case: Case, tensors: Tensors) -> Judge:
 
 def work(case: Case) -> Work:
     N, D, passes = case.rows * case.steps, case.features, 1 + 2 * case.backward
-    weights = case.width * D + case.layers * 68 * D * D // 5
+    weights = case.width * D + case.layers * (60 if case.op == NANOGPT else 68) * D * D // 5
     flops = 2 * N * (weights + case.layers * case.steps * D) * passes
     held = 4 * case.width + case.layers * (40 * D + 2 * case.steps * D // HEAD_SIZE)
     return Work(flops, weights * passes * case.torch_dtype.itemsize, N, N * held, case.steps * held)
@@ -102,13 +111,42 @@ def work(case: Case) -> Work:
 
 def head_of(case: Case) -> Case:
     sizes = (case.rows * case.steps, case.features, case.width)
-    return Case(case.name, LOSS, *sizes, case.dtype, case.backward)
+    return Case(case.name, LOSS, *sizes, "bfloat16" if case.autocast else case.dtype, case.backward)
 
 
-def _head(convert: bool, weight: Tensor) -> nn.Module:
+def _head(convert: bool, weight: Tensor, **options: Any) -> nn.Module:
     layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     _set_weight(layer, weight)
-    return nlm.convert(layer, head=layer, strict=True) if convert else layer
+    return nlm.convert(layer, head=layer, strict=True, **options) if convert else layer
+
+
+def _nanogpt(convert: bool, compile: bool, case: Case, tensors: Tensors) -> Forward:
+    """GPT-2 with tied embeddings and no biases, which returns its logits beside its loss."""
+    head, ids = _head(convert, tensors["tokens"], graph_break=True), tensors["ids"]
+    D, targets = case.features, ids.roll(-1, 1)
+
+    def model() -> tuple[Tensor, Tensor]:
+        x = nn.functional.embedding(ids, tensors["tokens"]) + tensors["positions"]
+        for n in range(case.layers):
+            qkv = linear(layer_norm(x, (D,), tensors[f"{n}.norm1"]), tensors[f"{n}.qkv"])
+            q, k, v = qkv.unflatten(-1, (3, max(D // HEAD_SIZE, 1), -1)).permute(2, 0, 3, 1, 4)
+            mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + linear(mixed.transpose(1, 2).flatten(2), tensors[f"{n}.out"])
+            wide = linear(layer_norm(x, (D,), tensors[f"{n}.norm2"]), tensors[f"{n}.up"])
+            x = x + linear(gelu(wide), tensors[f"{n}.down"])
+        logits = head(layer_norm(x, (D,), tensors["norm"]))
+        return logits, cross_entropy(logits.view(-1, case.width), targets.view(-1), ignore_index=-1)
+
+    if compile:
+        torch.compiler.reset()  # or later cases would pass the recompile limit, and run eagerly
+    run = torch.compile(model, dynamic=False) if compile else model
+    return torch.autocast(ids.device.type, torch.bfloat16, case.autocast)(lambda: run()[1])
+
+
+def _judge_nanogpt(case: Case, tensors: Tensors) -> Judge:
+    wide = widen(tensors)
+    sequences = (wide | {"ids": ids} for ids in tensors["ids"].split(1))
+    return _against_sum((_nanogpt(False, False, case, t)() / case.rows for t in sequences), wide)
 
 
 def _post_training(convert: bool, case: Case, tensors: Tensors) -> Forward:
@@ -159,6 +197,12 @@ OPS = (
     Op(
         CAUSAL, "whole training steps", "loss", SIZES, inputs, functools.partial(_loss, True),
         functools.partial(_loss, False), judge, work, stand_in=head_of, needs="transformers",
+    ),
+    Op(
+        NANOGPT, "whole training steps", "loss", SIZES, inputs,
+        lambda case, tensors: _nanogpt(True, case.compiled, case, tensors),
+        functools.partial(_nanogpt, False, False), _judge_nanogpt, work,
+        (Peer(COMPILED, functools.partial(_nanogpt, False, True), plain=True),), stand_in=head_of,
     ),
     _post_training_op(ENTROPY),
     _post_training_op(DISTILLATION),

@@ -1,7 +1,10 @@
 """One call of a head's forward: whether it can defer its logits, and leaving a compiled graph."""
 
+import functools
+import inspect
 import threading
 from collections.abc import Callable
+from types import MethodDescriptorType
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from nlm import torch_private
 from nlm.deferred.linear import Caller
 from nlm.deferred.products import Products, product
 from nlm.deferred.settings import ModelCall, Settings
+from nlm.deferred.tensor import Deferred
 from nlm.functional.exporting import is_exporting
 
 NOT_IN_THIS_TORCH = "this release of torch lacks a name that deferring them needs"
@@ -37,6 +41,19 @@ def may_break_graph() -> bool:
 def uncompiled(function: Callable, *args: Any) -> Any:
     """The compiler ends its graph here, and traces nothing that `function` calls."""
     return function(*args)
+
+
+@functools.cache
+def _give_logits_python_methods() -> None:
+    """In `z.view(-1, z.size(-1))` the graph breaks while `z.view` is on the stack. The compiler
+    knows a built-in method by its identity, and would compile the rest again at every step."""
+
+    def in_python(method: Callable) -> Callable:
+        return torch_private.disable_compiler(lambda *args, **kwargs: method(*args, **kwargs))
+
+    for name, method in inspect.getmembers(Deferred):
+        if isinstance(method, MethodDescriptorType) and not name.startswith("_"):
+            setattr(Deferred, name, in_python(method))
 
 
 def call_head(head: Any, forward: Callable, args: tuple, kwargs: dict) -> Any:
@@ -81,6 +98,8 @@ def run_head(
         elif model_call is not None:
             model_call.used = True
         return forward(head, *args, **kwargs)
+    if settings.graph_break:
+        _give_logits_python_methods()
     if forward is nn.Linear.forward:
         return product(caller, x, head.weight, head.bias)
     _thread.in_head = True

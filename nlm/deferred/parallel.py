@@ -71,8 +71,9 @@ def _fusable(z: DTensor) -> tuple[Logits, int] | None:
 
 
 def _marked(z: Any, source: Source) -> Any:
-    z.__class__ = ParallelLogits
-    z.source = source
+    with torch_private.without_subclass_overrides():
+        if type(z) is DTensor and _fusable(z):
+            z.__class__, vars(z)["source"] = ParallelLogits, source
     return z
 
 
@@ -107,6 +108,10 @@ def _cross_entropy(z: Any, target: Any, **options: Any) -> Tensor | None:
 class ParallelLogits(DTensor):
     source: Source
 
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        """ColwiseParallel calls it even where nothing moves."""
+        return _marked(super().redistribute(*args, **kwargs), self.source)
+
     @classmethod
     @torch_private.disable_compiler
     def __torch_function__(
@@ -118,7 +123,4 @@ class ParallelLogits(DTensor):
                 return function(*args, **kwargs)
             z.source.hooked |= function in (Tensor.register_hook, Tensor.retain_grad)
             result = _cross_entropy(*args, **kwargs) if function is cross_entropy else None
-            result = function(*args, **kwargs) if result is None else result
-            if type(result) is DTensor and _fusable(result):
-                return _marked(result, z.source)
-            return result
+            return _marked(function(*args, **kwargs), z.source) if result is None else result

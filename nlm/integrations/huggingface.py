@@ -61,7 +61,7 @@ def _defers(model: Any, labelled: bool) -> bool:
     """Whether this call is to defer its head. It reports a training step that cannot."""
     head, settings = model.get_output_embeddings(), model._nlm
     training, compiling = model.training and torch.is_grad_enabled(), torch.compiler.is_compiling()
-    if not labelled and (is_exporting() or any(map(named_heads.is_named, heads.layers_of(head)))):
+    if not labelled and (is_exporting() or any(map(named_heads.is_named, head.modules()))):
         return False
     # Evaluation reads the logits, and here they could not be built later.
     if not training and (not labelled or compiling or torch_private.is_under_fsdp(head)):
@@ -100,13 +100,9 @@ def _deferred(model: Any, plain: Any, labelled: bool, args: tuple, kwargs: dict)
     return output
 
 
-_deferred_outside_graph = torch_private.disable_compiler(_deferred, recursive=False)
-
-
 def _forward(model: Any, plain: Any, labelled: bool, args: tuple, kwargs: dict) -> Any:
-    if labelled and model._nlm.graph_break and may_break_graph():
-        return _deferred_outside_graph(model, plain, labelled, args, kwargs)
-    if not torch.compiler.is_compiling():
+    breaks = labelled and model._nlm.graph_break and may_break_graph()
+    if breaks or not torch.compiler.is_compiling():
         return _deferred(model, plain, labelled, args, kwargs)
     if not _defers(model, labelled):
         return plain(model, *args, **kwargs)

@@ -106,10 +106,10 @@ def test_what_only_a_gpu_can_show_comes_first_and_has_to_run():
 
 
 def test_the_headline_cases_lead_and_then_every_op_has_one():
-    assert GPU_CASES[:10] == HEADLINE_CASES and len(set(GPU_CASES)) == len(GPU_CASES)
+    assert GPU_CASES[:11] == HEADLINE_CASES and len(set(GPU_CASES)) == len(GPU_CASES)
     assert [case.name for case in GPU_CASES[:3]] == ["llama3-8b", "flashrnn-float16-lstm", "gpt2"]
-    assert {"lstm_step", "linear_sample", "causal_lm"} < {case.op for case in HEADLINE_CASES}
-    assert {case.op for case in GPU_CASES[: 10 + len(OPS)]} == set(OPS)
+    assert {"lstm_step", "linear_sample", "causal_lm", "nanogpt"} < {case.op for case in HEADLINE_CASES}
+    assert {case.op for case in GPU_CASES[: 11 + len(OPS)]} == set(OPS)
 
 
 def test_the_headline_cases_meet_their_peers_before_anything_is_tuned(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nlm import functional as F
 from nlm.functional.backends import HAS_TRITON
-from tests.distributed import data, vocabulary
+from tests.distributed import data, tensor_parallel, vocabulary
 from tests.distributed.launch import torchrun
 
 
@@ -28,6 +28,13 @@ def test_on_the_fallback_and_the_interpreted_kernels(ranks):
     checks = [check.__name__ for check in (*vocabulary.CHECKS, *data.CHECKS)]
     wanted = [(backend, name) for backend in ("torch", "triton") for name in checks]
     assert re.findall(r"passed (\w+) (\w+)", printed) == wanted
+
+
+@pytest.mark.slow
+def test_a_tensor_parallel_head_and_compiled_data_parallel_models():
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        printed = torchrun(2, "-m", "tests.distributed.tensor_parallel")
+    assert re.findall(r"passed (\w+)", printed) == [c.__name__ for c in tensor_parallel.CHECKS]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")

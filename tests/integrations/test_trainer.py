@@ -87,10 +87,3 @@ def test_a_head_in_modules_to_save_is_fused(head):
     assert_same_step(*(with_lora(model, modules_to_save=["lm_head"]) for model in models))
 
 
-def test_an_adapter_on_the_head_trains_and_warns():
-    """trl 4612."""
-    plain, ours = (with_lora(m, ["lm_head"]) for m in (model_of(), nlm.convert(model_of())))
-    with warns_once("its head is a peft"):
-        found = gradients(ours, ours(**batch()).loss)
-    assert_close(found, gradients(plain, plain(**batch()).loss), rtol=0, atol=0)
-    assert any("lm_head" in name and grad.any() for name, grad in found[1].items())

@@ -61,7 +61,10 @@ SIGNATURES = {
     "WindowLinear.forward": "(self, ids, embedding)",
     "SelectiveScan": "(features, state_size=16, device=None, dtype=None, *, rank=None)",
     "SelectiveScan.forward": "(self, input, state=None, resets=None)",
-    "convert": "(model, *, head=None, memory_budget=None, strict=KEEP, sampled_backward=KEEP)",
+    "convert": (
+        "(model, *, head=None, memory_budget=None, strict=KEEP, sampled_backward=KEEP, "
+        "graph_break=KEEP)"
+    ),
     "revert": "(model)",
     "patch_trl": "(*, memory_budget=None)",
     "logprobs": "(model, input_ids=None, labels=None, *, temperature=1.0, **inputs)",

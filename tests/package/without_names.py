@@ -29,6 +29,7 @@ NAMES = sorted(
     | {path.split(".")[-1] for path in re.findall(r'_(?:find|has)\(\s*"([\w.]+)"', TEXT)}
 )
 EVERY_NAME, FSDP_MARK = "all at once", "_is_fsdp_managed_module"
+OF_THE_COMPILER = ("_dynamo", "current_tx", "one_graph", "error_on_graph_break")
 
 
 def import_nlm_without(names):
@@ -96,6 +97,14 @@ def use_compiled(nlm):
     assert_close(torch.compile(gru, backend="aot_eager", fullgraph=True)(x), gru(x))
 
 
+def use_graph_break(nlm):
+    head, x, target = nn.Linear(8, 20), torch.randn(6, 8), torch.arange(6)
+    wanted = cross_entropy(head(x), target)
+    compiled = torch.compile(nlm.convert(head, head=head, graph_break=True), backend="eager")
+    with torch.no_grad():
+        assert_close(cross_entropy(compiled(x), target), wanted)
+
+
 def use_sharded(nlm):
     """The head's weight is freed before the loss is taken."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -116,6 +125,8 @@ def trial(name):
             use_eagerly(nlm)
             if name == EVERY_NAME:
                 use_compiled(nlm)
+            if name in OF_THE_COMPILER:
+                use_graph_break(nlm)
             if name == FSDP_MARK:
                 use_sharded(nlm)
     except BaseException:  # noqa: BLE001 (the test shows it)
