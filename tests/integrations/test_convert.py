@@ -87,7 +87,7 @@ def test_a_later_call_keeps_what_it_leaves_out_and_can_switch_it_off():
     assert not is_exact()
     nlm.convert(head, sampled_backward=None)
     assert is_exact()
-    with pytest.raises(RuntimeError, match="applies sin"):
-        head(x).sin()
+    with pytest.raises(RuntimeError, match="applies sort"):
+        head(x).sort()
     with pytest.warns(nlm.LogitsBuiltWarning):
         nlm.convert(head, strict=False)(x).sin()
