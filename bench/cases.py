@@ -9,7 +9,7 @@ from nlm.bench.ops import OPS
 from nlm.bench.ops.converted import CAUSAL, DISTILLATION, ENTROPY, NANOGPT
 from nlm.bench.ops.head import DECODING, KL, LOGPROBS, LOSS, SAMPLE, SOFTMAX, TOPK
 from nlm.bench.ops.mixing import GATED, SCAN, WINDOW
-from nlm.bench.ops.recurrent import GATES, STEPS
+from nlm.bench.ops.recurrent import GATES, SLSTM, STEPS
 from nlm.bench.ops.training import TRAIN
 
 
@@ -56,7 +56,7 @@ def _forward(case: Case) -> Case:
 _LAYERS = (
     # Only in float16 does PyTorch take cuDNN's persistent kernel at this size.
     _layer("flashrnn-float16", "lstm", 16, 768, 1024, dtype="float16"),
-    _layer("flashrnn", "lstm", 16, 768, 1024),
+    *(_layer("flashrnn", kind, 16, 768, 1024) for kind in ("lstm", SLSTM)),
     *(_layer("ptb-small", kind, 20, 200, 35, layers=2) for kind in GATES),
     *(_layer("ptb-small-float32", k, 20, 200, 35, layers=2, dtype="float32") for k in GATES),
     _layer("ptb-large", "lstm", 20, 1500, 35, layers=2),
@@ -73,7 +73,9 @@ _FILTERS: list[tuple[str, str, dict[str, Any]]] = [
 ]
 _STEP_SIZES = [(B, H) for B in (1, 64) for H in (256, 1024)]
 
-_NANOGPT = Case("nanogpt", NANOGPT, 12, 768, 50_304, "float32", steps=1024, layers=12, compiled=True)
+_NANOGPT = Case(
+    "nanogpt", NANOGPT, 12, 768, 50_304, "float32", steps=1024, layers=12, compiled=True
+)
 
 _MAIN = both_ways(
     Case("llama3-8b", LOSS, 4096, 4096, 128_256),
@@ -127,6 +129,7 @@ CPU_DEFAULT = [
     replace(_CPU_DECODE, name="cpu-topk-16", op=TOPK, top_k=50),
     *(_step(kind, 64, 256, False, "float32") for kind in GATES),
     *(_layer("cpu-ptb-small", kind, 20, 200, 35, layers=2, dtype="float32") for kind in GATES),
+    _layer("cpu-ptb-small", SLSTM, 20, 200, 35, layers=2, dtype="float32"),
     _layer("cpu-agent", "gru", 64, 128, 64, resets=True, dtype="float32"),
     Case("cpu-swiglu", GATED, 768, 128, 341, "float32"),
     Case("cpu-window", WINDOW, 1024, 128, 256, "float32", bias=True, steps=5),

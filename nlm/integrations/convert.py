@@ -15,7 +15,8 @@ from nlm.functional.head.arguments import budget_in_bytes, check_sample_fraction
 from nlm.integrations import heads, huggingface, loss_module, named_heads, trl_head
 from nlm.layers.cells import GRUCell, LSTMCell, RNNCell
 from nlm.layers.deferred import DeferredLinear
-from nlm.layers.recurrent import GRU, LSTM, RNN
+from nlm.layers.recurrent import GRU, LSTM, RNN, RecurrentBase
+from nlm.layers.subclasses import make_subclass
 
 OURS: dict[type[nn.Module], type[nn.Module]] = {nn.RNN: RNN, nn.GRU: GRU, nn.LSTM: LSTM}
 OURS |= {nn.RNNCell: RNNCell, nn.GRUCell: GRUCell, nn.LSTMCell: LSTMCell}
@@ -46,6 +47,7 @@ def convert(
     strict: bool | _Default = KEEP,
     sampled_backward: float | None | _Default = KEEP,
     graph_break: bool | _Default = KEEP,
+    subclass: bool = False,
 ) -> M:
     """Move `model` to nlm's layers, in place, and return it.
 
@@ -58,6 +60,9 @@ def convert(
 
     With `graph_break`, `torch.compile` ends its graph at the head, unless `fullgraph=True` forbids
     that. The layers before the head stay compiled, and the loss runs on deferred logits.
+
+    With `subclass`, each `RNN`, `GRU` and `LSTM` is also an instance of torch.nn's, for code that
+    tests that. `torch.compile` then breaks its graph at them, as it does at torch.nn's.
 
     The "nlm" logger tells what was changed, and warns of what was left. With `strict`, anything
     that would be left raises `ValueError` and nothing is changed, and a training step that is not
@@ -87,7 +92,7 @@ def convert(
     left, has_head = [], False
     for path, module in model.named_modules():
         name = f"{path or 'the model'} ({type(module).__name__})"
-        if issubclass(type(module), tuple(OURS)):
+        if issubclass(type(module), tuple(OURS)) and not isinstance(module, RecurrentBase):
             why, change = _why_not(module), functools.partial(_swap, module)
         elif module in chosen or _is_head(module):
             why, change = _why_replaced(module), functools.partial(_fuse, module, given)
@@ -111,6 +116,8 @@ def convert(
     for name, each in changes.items():
         each()
         log.info("nlm converted %s", name)
+    for module in model.modules() if subclass else ():
+        make_subclass(module)
     for text in left:
         log.warning("nlm left %s", text)
     if has_head and trl_head.is_bypassed():

@@ -182,7 +182,10 @@ def both(name, size, dtype, backend):
 
 
 def both_loras(size, steps):
-    return [lora(line, size, steps) for line in (lambda model: model, functools.partial(nlm.convert, strict=True))]
+    return [
+        lora(line, size, steps)
+        for line in (lambda model: model, functools.partial(nlm.convert, strict=True))
+    ]
 
 
 def peaks(steps):

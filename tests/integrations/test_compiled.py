@@ -46,7 +46,9 @@ def step(model, length=7):
 
 def assert_same(found, wanted):
     """A compiled module's parameters have other names."""
-    assert_close(*((loss, [*each.values()]) for loss, each in (found, wanted)), rtol=1e-4, atol=1e-5)
+    assert_close(
+        *((loss, [*each.values()]) for loss, each in (found, wanted)), rtol=1e-4, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

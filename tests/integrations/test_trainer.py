@@ -85,5 +85,3 @@ def test_converting_after_peft_has_wrapped():
 def test_a_head_in_modules_to_save_is_fused(head):
     models = (model_of(), nlm.convert(model_of(), head=head, strict=True))
     assert_same_step(*(with_lora(model, modules_to_save=["lm_head"]) for model in models))
-
-

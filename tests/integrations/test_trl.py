@@ -21,7 +21,10 @@ trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
 utils = pytest.importorskip("trl.trainer.utils")
 distillation = pytest.importorskip(trl_head.DISTILLATION)
-THEIRS, THEIR_DIVERGENCE = trl.kernels.ChunkedLogProbFunction, distillation.ChunkedDivergenceFunction
+THEIRS, THEIR_DIVERGENCE = (
+    trl.kernels.ChunkedLogProbFunction,
+    distillation.ChunkedDivergenceFunction,
+)
 
 
 @pytest.fixture(autouse=True)
