@@ -72,6 +72,7 @@ class Products(TorchFunctionMode):
     def __init__(self, head: nn.Module, caller: Caller) -> None:
         super().__init__()
         self.head, self.caller, self.V = head, caller, vocabulary_of(head)
+        self.checkpointed = torch_private.has_saved_tensor_hooks()
         self.first: Tensor | None = None  # product
         self.sums: dict[int, Sum] = {}  # by the id of a deferred tensor, which its entry holds
 
@@ -79,6 +80,8 @@ class Products(TorchFunctionMode):
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function in (Tensor.register_hook, Tensor.retain_grad):  # a joined head would pass it by
+            self.sums.clear()
         operands = _operands(function, args, kwargs)
         if operands is None or not self._makes_logits(*operands[:2]):
             result = function(*args, **kwargs)
@@ -92,9 +95,11 @@ class Products(TorchFunctionMode):
         return result
 
     def _makes_logits(self, x: Tensor, weight: Tensor) -> bool:
-        """A quantised head's autograd Function would take a dense gradient. Products of weights,
-        as in DoRA's norm, are no logits."""
+        """A quantised head's autograd Function would take a dense gradient, and a checkpoint in
+        the head would run again without this mode. Products of weights are no logits."""
         if len(weight) != self.V or isinstance(x, nn.Parameter):
+            return False
+        if torch_private.has_saved_tensor_hooks() != self.checkpointed:
             return False
         first = self.first
         alike = first is None or (isinstance(first, Deferred) and first.shape[:-1] == x.shape[:-1])
@@ -127,11 +132,10 @@ class Products(TorchFunctionMode):
 
     def joined(self, output: Any) -> Any:
         """A sum of products as one, which the fused ops can take. Any other sum stays row-wise."""
-        found, self.sums, self.first = self.sums.get(id(output)), {}, None
-        if found is None or len(found.terms) < 2 or not self._may_join(found):
+        found = self.sums.get(id(output))
+        if self.first is None or found is None or len(found.terms) < 2 or not self._may_join(found):
             return output
-        terms, dtype = found.terms, output.dtype
-        del found
+        terms, dtype = found.terms, min(self.first, output, key=Tensor.element_size).dtype
         xs = [(term.x * term.scale).to(dtype) for term in terms]
         weights = [term.weight.to(dtype) for term in terms]
         spare = -sum(x.shape[-1] for x in xs) % ALIGNMENT
@@ -142,4 +146,4 @@ class Products(TorchFunctionMode):
         if biases := [term.bias * term.scale for term in terms if term.bias is not None]:
             operands.append(sum(biases[1:], biases[0]).to(dtype))
         with torch.autocast(output.device.type, enabled=False):
-            return deferred_linear(self.caller, *operands)
+            return deferred_linear(self.caller, *operands).to(output.dtype)

@@ -59,7 +59,8 @@ def _watch_adapters() -> None:
     """PEFT puts a layer of its own around the head, and that is then the one to defer."""
 
     def adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if name == "base_layer" and child is not None and is_named(child):
+        wraps = name == "base_layer" and type(parent).__module__.startswith("peft.")
+        if wraps and child is not None and is_named(child):
             defer(parent)
             vars(parent)["_nlm"] = child._nlm
 

@@ -78,6 +78,11 @@ def other_uses_are_right_and_warn(mesh):
         compare(mesh, flat, output_layouts=Replicate(), use_local_output=True)
 
 
+def a_compiled_loss_is_right(mesh):
+    with warnings.catch_warnings(action="ignore", category=nlm.LogitsBuiltWarning):
+        compare(mesh, torch.compile(flat, backend="aot_eager"))
+
+
 def torchtitan(convert, mesh, size):
     model = convert(scripts.GPT(size.D, size.V))
     parallelize_module(model, mesh, {"lm_head": ColwiseParallel(use_local_output=False)})
@@ -132,6 +137,7 @@ CHECKS = (
     other_uses_are_right_and_warn,
     a_script_in_the_manner_of_torchtitan,
     compiled_under_ddp_and_fsdp,
+    a_compiled_loss_is_right,
 )
 
 if __name__ == "__main__":

@@ -209,7 +209,8 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         name, _, dtype = name.partition(":")
         dtype = getattr(torch, dtype or "float32")
-        steps = both_loras(SIZE, 1) if name == "lora" else both(name, SIZE, dtype, "inductor")
+        size = SIZE if dtype == torch.float32 else SIZE._replace(D=16)  # AVX2 is slow in bfloat16
+        steps = both_loras(size, 1) if name == "lora" else both(name, size, dtype, "inductor")
         print(name, dtype, "plain, converted:", *(f"{each:.0f} MiB" for each in peaks(steps)))
         if dtype == torch.float32:
             print(*(f"{each:.2f} s" for each in seconds(steps)), flush=True)

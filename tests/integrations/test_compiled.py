@@ -57,9 +57,9 @@ def test_a_model_compiles_a_bounded_number_of_times(make, dynamic):
     plain, graphs = make(16, V), Graphs()
     ours = torch.compile(THE_LINE(make(16, V)), backend=graphs, dynamic=dynamic)
     for length in range(5, 17):
-        with torch.compiler.set_stance("default" if length < 7 else "fail_on_recompile"):
-            with no_logits():
-                assert_same(step(ours, length), step(plain, length))
+        stance = torch.compiler.set_stance("default" if length < 7 else "fail_on_recompile")
+        with stance, no_logits():
+            assert_same(step(ours, length), step(plain, length))
     assert graphs.have_the_body()
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import nlm
 from tests.bench.test_peers import PEERS, installed
@@ -47,6 +48,17 @@ class TwoProducts(nn.Linear):
 class ChangedInPlace(nn.Linear):
     def forward(self, x):
         return (F.linear(x, self.weight, self.bias) + F.linear(x.sin(), self.weight)).mul_(2)
+
+
+class Hooked(nn.Linear):
+    def forward(self, x):
+        (first := F.linear(x, self.weight, self.bias)).register_hook(lambda gradient: 2 * gradient)
+        return first + F.linear(x.sin(), self.weight)
+
+
+class Checkpointed(nn.Linear):
+    def forward(self, x):
+        return checkpoint(F.linear, x, self.weight, self.bias, use_reentrant=False)
 
 
 class Dequantise(torch.autograd.Function):
@@ -118,6 +130,13 @@ def test_a_parametrization_can_be_removed_after_converting():
 def test_a_sum_that_was_changed_in_place_stays_row_wise():
     plain = around(ChangedInPlace(D, V))
     with not_built():
+        assert_close(step(nlm.convert(copy.deepcopy(plain), head="1")), step(plain))
+
+
+@pytest.mark.parametrize("kind, cause", [(Hooked, "their gradient"), (Checkpointed, "no F.linear")])
+def test_a_head_that_needs_its_logits_is_right_and_warns(kind, cause):
+    plain = around(kind(D, V))
+    with pytest.warns(nlm.LogitsBuiltWarning, match=cause):
         assert_close(step(nlm.convert(copy.deepcopy(plain), head="1")), step(plain))
 
 
