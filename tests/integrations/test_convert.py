@@ -90,4 +90,4 @@ def test_a_later_call_keeps_what_it_leaves_out_and_can_switch_it_off():
     with pytest.raises(RuntimeError, match="applies sort"):
         head(x).sort()
     with pytest.warns(nlm.LogitsBuiltWarning):
-        nlm.convert(head, strict=False)(x).sin()
+        nlm.convert(head, strict=False)(x).sort()
