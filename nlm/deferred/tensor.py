@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nlm import torch_private
 from nlm.common.pytree import tree_leaves, tree_map_only
-from nlm.deferred import columns, fused, gradients, reductions, spellings, steps
+from nlm.deferred import columns, fused, gradients, pairs, reductions, spellings, steps
 from nlm.deferred.carry import carry
 from nlm.deferred.expression import Expression
 from nlm.deferred.layout import Layout
@@ -82,6 +82,12 @@ def _call(name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
         return _set_data(z, args[1])
     if name in ("add", "__add__", "__radd__") and len(args) == 2 and not kwargs:
         result = _add_trained_bias(*args)
+    elif name == "stack" and not torch_private.transforming():
+        result = pairs.stack(args, kwargs)
+    elif name == "logsumexp" and hasattr(z, "pair"):
+        result = pairs.logsumexp(z, args[1:], kwargs)
+    elif name in ("register_hook", "retain_grad") and hasattr(z, "pair"):
+        delattr(z, "pair")  # its gradient has to pass through it
     elif (rows := rows_of(z, replayed=name == "argmax")) and not torch_private.transforming():
         result = _reduce(name, function, rows, args, kwargs)
     result = function(*args, **kwargs) if result is None else result

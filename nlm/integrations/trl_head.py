@@ -1,5 +1,6 @@
 """`nlm.patch_trl`: TRL's trainers take nlm's ops in place of its chunked ones."""
 
+import functools
 import importlib
 import inspect
 import sys
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nlm.common.gemm import acc_dtype
+from nlm.deferred.storage import Wrapper
 from nlm.functional import linear_cross_entropy, linear_kl_div, linear_logprobs
 from nlm.functional.head.arguments import budget_in_bytes
 from nlm.functional.wiring import autocast_dtype, op_scope
@@ -18,10 +20,11 @@ from nlm.functional.wiring import autocast_dtype, op_scope
 TESTED, MODULE, NAME = "1.20", "trl.trainer.utils", "_ChunkedLogProbFunction"
 STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 DISTILLATION, DISTILLER = "trl.trainer.distillation_trainer", "DistillationTrainer"
-DIVERGENCE = "ChunkedDivergenceFunction"
+DIVERGENCE, USES_KERNEL = "ChunkedDivergenceFunction", "_supports_trl_loss_kernel"
 ADVICE = (
     "TRL's SFT, DPO, KTO, GRPO, RLOO, GMPO and distillation trainers go past the model's head, and "
-    "need nlm.patch_trl(); its CPO, ORPO, OnlineDPO and GKD need nlm.convert(model, head=...)"
+    "need nlm.patch_trl(); its CPO, ORPO, OnlineDPO and GKD need nlm.convert(model, head=...), "
+    "and on a GPU both"
 )
 
 
@@ -46,6 +49,14 @@ def patch_trl(*, memory_budget: int | str | None = None) -> None:
             f"trl=={TESTED}.*, or leave out nlm.patch_trl()"
         )
     setattr(utils, NAME, _Head(theirs, budget))
+    if supports := inspect.unwrap(getattr(utils, USES_KERNEL, None)):  # type: ignore[arg-type]
+
+        @functools.wraps(supports)
+        def unless_deferred(logits: Tensor, *args: Any, **kwargs: Any) -> bool:
+            """On a GPU, TRL's own kernel would read all of them."""
+            return not isinstance(logits, Wrapper) and supports(logits, *args, **kwargs)
+
+        setattr(utils, USES_KERNEL, unless_deferred)
     distillation = importlib.import_module(DISTILLATION) if hasattr(trl, DISTILLER) else None
     if theirs := _Divergence.original_in(distillation, DIVERGENCE):
         setattr(distillation, DIVERGENCE, _Divergence(theirs, budget))

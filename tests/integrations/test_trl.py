@@ -11,6 +11,7 @@ import transformers
 from torch.testing import assert_close
 
 import nlm
+from nlm.deferred.gradients import DeferredHead
 from nlm.integrations import trl_head
 from tests.contract.checks import leaves
 from tests.contract.ops import head_tensors
@@ -30,6 +31,7 @@ THEIRS, THEIR_DIVERGENCE = (
 @pytest.fixture(autouse=True)
 def unpatched(monkeypatch):
     monkeypatch.setattr(utils, trl_head.NAME, THEIRS)
+    monkeypatch.setattr(utils, trl_head.USES_KERNEL, getattr(utils, trl_head.USES_KERNEL))
     monkeypatch.setattr(distillation, trl_head.DIVERGENCE, THEIR_DIVERGENCE)
 
 
@@ -75,7 +77,7 @@ EXPERIMENTAL["OnlineDPO"] = "online_dpo"
 SAMPLING = {"num_generations": 2, "max_completion_length": 4, "temperature": 0.8}
 OPTIONS = {
     "DPO": {"use_weighting": True},
-    **dict.fromkeys(("GRPO", "RLOO", "GMPO"), SAMPLING),
+    **dict.fromkeys(("GRPO", "RLOO", "GMPO"), SAMPLING | {"beta": 0.0}),
     "Distillation": {"max_completion_length": 4, "beta": 0.3},
     **dict.fromkeys(("OnlineDPO", "GKD"), {"max_new_tokens": 4}),
 }
@@ -117,8 +119,9 @@ def two_steps(name, folder, convert, **options):
 @pytest.mark.parametrize("name", WITH_LOGITS)
 def test_trainers_that_read_logits_are_bounded_by_a_named_head(tmp_path, name):
     wanted = two_steps(name, tmp_path, convert=False)
-    with not_built():
-        found = two_steps(name, tmp_path, convert=True, head="lm_head")
+    with mock.patch.object(DeferredHead, "apply", wraps=DeferredHead.apply) as deferred:
+        found = two_steps(name, tmp_path, convert=True, head="lm_head")  # strict, if they are built
+    assert deferred.called
     assert_close(found, wanted, rtol=1e-4, atol=1e-5)
     with warns_once(f"{name}.*convert it with head="):
         two_steps(name, tmp_path, convert=True, strict=False)
@@ -169,6 +172,17 @@ def test_the_distillation_loss_is_trls(beta, scales_and_caps):
     torch.manual_seed(0)
     with mock.patch.object(THEIR_DIVERGENCE, "apply", side_effect=AssertionError):
         assert_close(step(), wanted, rtol=1e-4, atol=1e-5)
+
+
+def test_trls_kernel_is_kept_from_deferred_logits(monkeypatch):
+    monkeypatch.setattr(utils, trl_head.USES_KERNEL, lambda *_: True)  # as on a GPU
+    nlm.patch_trl()
+    head, x, ids = nlm.DeferredLinear(8, V), torch.randn(2, 5, 8), torch.randint(V, (2, 5))
+    with not_built():
+        found = utils.selective_log_softmax(head(x), ids)
+    real = torch.nn.Linear.forward(head, x)
+    assert_close(found, real.log_softmax(-1).gather(-1, ids[..., None])[..., 0])
+    assert getattr(utils, trl_head.USES_KERNEL)(real, ids, None)
 
 
 def test_another_distillation_loss_is_left_with_a_warning(monkeypatch):
