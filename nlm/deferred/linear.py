@@ -28,7 +28,7 @@ class Caller(NamedTuple):
         if call is not None:
             call.used = True
         if self.training if call is None else call.reports:
-            self.settings.report(cause, *([call.what] if call else []))
+            self.settings.report(cause, call.what if call else "training step")
 
     def has_few_rows(self, x: Tensor) -> bool:
         return self.model_call is None and are_few(x.shape[:-1].numel(), x.shape[-1])

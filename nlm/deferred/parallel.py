@@ -63,8 +63,9 @@ def _fusable(z: DTensor) -> tuple[Logits, int] | None:
     """The local part as the fused ops take it, and its axis of classes."""
     with torch.no_grad():
         rows = rows_of(z.to_local())
-    logits = rows and rows.node().logits
-    if not logits or logits.recipe.bias is not None or logits.recipe.log_scale is not None:
+    if rows is None or (logits := rows.node().logits) is None:
+        return None
+    if logits.recipe.bias is not None or logits.recipe.log_scale is not None:
         return None
     whole = len(logits.recipe.classes) == logits.call.V and z.placements == (Shard(rows.axis),)
     return (logits, rows.axis) if whole else None

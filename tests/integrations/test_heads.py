@@ -254,7 +254,7 @@ def test_dora_is_right():
 
 
 def beside_liger():
-    """Liger patches transformers for the whole process."""
+    """Liger patches transformers for the whole process. The interpreter cannot run its norm."""
     import unittest
 
     from liger_kernel.transformers import apply_liger_kernel_to_llama as patch
@@ -265,7 +265,7 @@ def beside_liger():
     wanted, only_head = hf_step(model_of()), dict(rope=False, rms_norm=False, swiglu=False)
     for first in (False, True):
         model = nlm.convert(model_of(), strict=True) if first else model_of()
-        patch(model=model, **only_head | dict(rms_norm=True, fused_linear_cross_entropy=False))
+        patch(model=model, **only_head | dict(swiglu=True, fused_linear_cross_entropy=False))
         with no_logits():
             found = hf_step(model if first else nlm.convert(model, strict=True))
         assert_close(found, wanted, rtol=1e-4, atol=1e-5)
