@@ -135,6 +135,7 @@ CPU_DEFAULT = [
     Case("cpu-window", WINDOW, 1024, 128, 256, "float32", bias=True, steps=5),
     Case("cpu-scan", SCAN, 12, 16, 256, "float32", steps=64),
     Case("cpu-llama", CAUSAL, 2, 128, 32_000, "float32", steps=256),
+    Case("cpu-nanogpt-eager", NANOGPT, 2, 128, 32_000, "float32", steps=256),
     replace(_CPU, name="cpu-converted-entropy-512", op=ENTROPY, rows=512),
     replace(_CPU, name="cpu-converted-distil-512", op=DISTILLATION, rows=512),
     Case("zaremba-small", TRAIN, 20, 200, 10_000, "float32", steps=20, layers=2),

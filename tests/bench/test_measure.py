@@ -61,7 +61,12 @@ def kind_of(case):
 KINDS = {kind_of(case): case.name for case in (*cases.GPU_CASES, *cases.CPU_CASES)}
 
 
-@pytest.mark.parametrize("case", KINDS, ids=KINDS.values())
+def with_its_marks(case):
+    takes_inductor = case.compiled and case.op == "nanogpt"
+    return pytest.param(case, marks=[pytest.mark.slow] * takes_inductor)
+
+
+@pytest.mark.parametrize("case", [*map(with_its_marks, KINDS)], ids=KINDS.values())
 def test_every_kind_of_case_is_checked(fallback, monkeypatch, case):
     monkeypatch.setattr(head_check, "PIECE", 24)
     everyone = OPS[case.op].contenders(case, gpu=False)
