@@ -18,7 +18,7 @@ from nlm.deferred.call import Logits
 from nlm.deferred.gradients import follows_values
 from nlm.deferred.layout import Layout, select
 from nlm.deferred.linear import Caller, deferred_linear, dtype_of
-from nlm.deferred.storage import rows_of
+from nlm.deferred.storage import Wrapper, rows_of
 from nlm.functional import linear_cross_entropy
 from nlm.functional.head.shards import localise
 from nlm.functional.wiring import autocast_dtype
@@ -72,8 +72,10 @@ def _fusable(z: DTensor) -> tuple[Logits, int] | None:
 
 
 def _marked(z: Any, source: Source) -> Any:
-    with torch_private.without_subclass_overrides():
-        if type(z) is DTensor and _fusable(z):
+    if type(z) is tuple:
+        return tuple(_marked(each, source) for each in z)
+    with torch.no_grad():
+        if type(z) is DTensor and isinstance(z.to_local(), Wrapper):
             z.__class__, vars(z)["source"] = ParallelLogits, source
     return z
 
@@ -106,8 +108,15 @@ def _cross_entropy(z: Any, target: Any, **options: Any) -> Tensor | None:
     return DTensor.from_local(loss.to(dtype), mesh, [Replicate()])
 
 
+class _Absent:
+    def __get__(self, *_: Any) -> Any:
+        raise AttributeError
+
+
 class ParallelLogits(DTensor):
     source: Source
+    # With this method, the compiler would trace a DTensor's local part. Now it breaks its graph.
+    __tensor_flatten__ = _Absent()  # type: ignore[assignment]
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         """ColwiseParallel calls it even where nothing moves."""
@@ -118,10 +127,11 @@ class ParallelLogits(DTensor):
     def __torch_function__(
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        z, kwargs = args[0] if args else None, kwargs or {}
+        z, kwargs = next((each for each in args if isinstance(each, cls)), None), kwargs or {}
         with torch_private.without_subclass_overrides():
-            if not isinstance(z, cls):
+            if z is None:
                 return function(*args, **kwargs)
             z.source.hooked |= function in (Tensor.register_hook, Tensor.retain_grad)
-            result = _cross_entropy(*args, **kwargs) if function is cross_entropy else None
+            is_loss = function is cross_entropy and z is args[0]
+            result = _cross_entropy(*args, **kwargs) if is_loss else None
             return _marked(function(*args, **kwargs), z.source) if result is None else result

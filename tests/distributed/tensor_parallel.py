@@ -78,8 +78,8 @@ def other_uses_are_right_and_warn(mesh):
         compare(mesh, flat, output_layouts=Replicate(), use_local_output=True)
 
 
-def a_compiled_loss_is_right(mesh):
-    with warnings.catch_warnings(action="ignore", category=nlm.LogitsBuiltWarning):
+def a_compiled_loss_is_fused(mesh):
+    with no_logits():
         compare(mesh, torch.compile(flat, backend="aot_eager"))
 
 
@@ -135,9 +135,9 @@ def compiled_under_ddp_and_fsdp(mesh):
 CHECKS = (
     losses_are_vocabulary_parallel,
     other_uses_are_right_and_warn,
+    a_compiled_loss_is_fused,
     a_script_in_the_manner_of_torchtitan,
     compiled_under_ddp_and_fsdp,
-    a_compiled_loss_is_right,
 )
 
 if __name__ == "__main__":
