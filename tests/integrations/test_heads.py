@@ -3,6 +3,8 @@
 import copy
 import io
 import os
+import unittest
+from unittest import mock
 
 import peft
 import pytest
@@ -254,10 +256,11 @@ def test_dora_is_right():
 
 
 def beside_liger():
-    """Liger patches transformers for the whole process. The interpreter cannot run its norm."""
-    import unittest
-
+    """Liger patches transformers for the whole process. PyTorch stands in for its kernel."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama as patch
+
+    def norm(x, weight, eps, *_):
+        return F.rms_norm(x, weight.shape, weight, eps)
 
     def told():
         return unittest.TestCase().assertLogs("nlm", "WARNING")
@@ -265,9 +268,13 @@ def beside_liger():
     wanted, only_head = hf_step(model_of()), dict(rope=False, rms_norm=False, swiglu=False)
     for first in (False, True):
         model = nlm.convert(model_of(), strict=True) if first else model_of()
-        patch(model=model, **only_head | dict(swiglu=True, fused_linear_cross_entropy=False))
-        with no_logits():
+        patch(model=model, **only_head | dict(rms_norm=True, fused_linear_cross_entropy=False))
+        kernel = mock.patch(
+            "liger_kernel.ops.rms_norm.LigerRMSNormFunction.apply", side_effect=norm
+        )
+        with no_logits(), kernel as normalised:
             found = hf_step(model if first else nlm.convert(model, strict=True))
+        assert normalised.call_count == 3
         assert_close(found, wanted, rtol=1e-4, atol=1e-5)
     early, other = nlm.convert(model_of(), strict=True), model_of()
     with told() as logs:
