@@ -266,6 +266,7 @@ def beside_liger():
         return unittest.TestCase().assertLogs("nlm", "WARNING")
 
     wanted, only_head = hf_step(model_of()), dict(rope=False, rms_norm=False, swiglu=False)
+    early = nlm.convert(model_of(), strict=True)
     for first in (False, True):
         model = nlm.convert(model_of(), strict=True) if first else model_of()
         patch(model=model, **only_head | dict(rms_norm=True, fused_linear_cross_entropy=False))
@@ -276,7 +277,7 @@ def beside_liger():
             found = hf_step(model if first else nlm.convert(model, strict=True))
         assert normalised.call_count == 3
         assert_close(found, wanted, rtol=1e-4, atol=1e-5)
-    early, other = nlm.convert(model_of(), strict=True), model_of()
+    other = model_of()
     with told() as logs:
         patch(model=nlm.convert(model_of()), **only_head)
         patch(model=other, **only_head)
