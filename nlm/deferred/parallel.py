@@ -116,7 +116,7 @@ class _Absent:
 class ParallelLogits(DTensor):
     source: Source
     # With this method, the compiler would trace a DTensor's local part. Now it breaks its graph.
-    __tensor_flatten__ = _Absent()  # type: ignore[assignment]
+    __tensor_flatten__ = _Absent()
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         """ColwiseParallel calls it even where nothing moves."""
