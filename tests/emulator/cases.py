@@ -8,6 +8,7 @@ Shapes are a little more than a tile in every direction, and deeper than the til
 import dataclasses
 import os
 from functools import partial
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -89,8 +90,10 @@ def test_the_cublas_route(kernels, name, dtype):
     check(op, kernels, op.tensors(kernels, dtype, (35, 72, 256 + 131)))
 
 
-def test_a_weights_gradient_by_split_k(kernels, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_a_weights_gradient_by_split_k(kernels, request):
+    matmul = torch.backends.cuda.matmul  # whose setting then differs from the layers'
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     a, b, out = torch.randn(600, 70).T, torch.randn(600, 24), torch.empty(70, 24)
     layer_gemm(Gemm(a, b, out))
     assert kernels.launched == ["nlm_grouped_gemm"]
