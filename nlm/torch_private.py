@@ -173,6 +173,19 @@ def replace_forward_hooks(
     module._forward_hooks = OrderedDict({} if after is None else {0: after})
 
 
+def may_break_graph() -> bool:
+    """Whether the compiler, which is tracing, allows a break. `fullgraph=True` does not."""
+    cost, known = "compiled models build their logits", set(lost)
+    tracer = _find(
+        "_dynamo.symbolic_convert.InstructionTranslator.current_tx", cost, lambda: None
+    )()
+    forbidden = tracer is None or _find("one_graph", cost, True, tracer)
+    forbidden = forbidden or _find("error_on_graph_break", cost, True, tracer)
+    if missing := {name: lost[name] for name in lost if name not in known}:
+        _warn(missing)
+    return not forbidden
+
+
 def add_flop_formulas(formulas: dict[Any, Callable]) -> None:
     """To every `FlopCounterMode`, running or yet to be made.
 

@@ -8,6 +8,7 @@ Shapes are a little more than a tile in every direction, and deeper than the til
 import dataclasses
 import os
 from functools import partial
+from functools import partial
 from unittest import mock
 
 import pytest
