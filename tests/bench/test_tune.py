@@ -63,10 +63,10 @@ def test_a_tile_with_a_wrong_or_unsteady_result_is_rejected(kernels, monkeypatch
     [search] = tune.searches_for([STEP], gpu_of(device))
     step_forward = step.step_forward
 
-    def faulty(operands, cell, h, *rest):
-        step_forward(operands, cell, h, *rest)
+    def faulty(operands, cell, state, *rest):
+        step_forward(operands, cell, state, *rest)
         if tiles.preferred(H100, search.problem) == search.tiles[0]:
-            h[0] += fault or len(kernels.launched) / 64
+            state[0][0] += fault or len(kernels.launched) / 64
 
     monkeypatch.setattr(step, "step_forward", faulty)
     rows = tune.time_tiles(device, None, search._replace(case=STEP))
