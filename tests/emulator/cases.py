@@ -8,7 +8,6 @@ Shapes are a little more than a tile in every direction, and deeper than the til
 import dataclasses
 import os
 from functools import partial
-from functools import partial
 from unittest import mock
 
 import pytest
