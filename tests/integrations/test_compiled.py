@@ -12,8 +12,6 @@ import nlm
 from tests.deferred.watch import no_logits, not_built, warns_once
 from tests.integrations import scripts
 from tests.integrations.scripts import THE_LINE, NanoChat, NanoGPT, Size
-from tests.integrations.test_heads import adapted
-from tests.integrations.test_trainer import losses_of, trainer_for
 from tests.integrations.tiny import V, batch, gradients, model_of, other_kind
 
 pytestmark = pytest.mark.filterwarnings("error::nlm.LogitsBuiltWarning")
@@ -107,6 +105,8 @@ def test_checkpointed_layers_stay_compiled():
 
 
 def hugging_face(kind):
+    from tests.integrations.test_heads import adapted  # the other releases' slices have no PEFT
+
     if kind == "bert":
         return other_kind(kind)
     model = adapted(model_of()) if kind == "lora" else model_of("gemma2")
@@ -136,6 +136,8 @@ def test_hugging_face_models_are_fused_and_keep_their_logits(kind):
 
 @pytest.mark.slow
 def test_trainers_torch_compile(tmp_path):
+    from tests.integrations.test_trainer import losses_of, trainer_for
+
     model = nlm.convert(model_of(), graph_break=True, strict=True)
     ours = trainer_for(model, tmp_path, torch_compile=True, torch_compile_backend="aot_eager")
     with no_logits():
