@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nlm import torch_private
 from nlm.common import onednn
-from nlm.common.gemm import acc_dtype, gemm
+from nlm.common.gemm import acc_dtype, add_rows, gemm
 from nlm.deferred.call import HeadCall, is_fast_16bit
 from nlm.deferred.expression import Expression, Map, sweep, unobserved
 from nlm.deferred.layout import Index, Layout, key_of, table_of
@@ -87,13 +87,10 @@ def visit_rows(terms: Sequence[Term], visit: Callable[[slice | Tensor, Tensor], 
 
 
 def _add_rows(total: Tensor, rows: slice | Tensor, values: Tensor) -> None:
-    """In the same order on every run, which takes another op on each device."""
     if isinstance(rows, slice):
         total[rows] += values
-    elif total.is_cpu:
-        total.index_add_(0, rows, values.to(total.dtype))
     else:
-        total.index_put_((rows,), values.to(total.dtype), accumulate=True)
+        add_rows(total, rows, values.to(total.dtype))
 
 
 def column_sums(terms: Sequence[Term], width: int, dtype: torch.dtype) -> Tensor:
